@@ -39,7 +39,7 @@ class Cuda(Native):
 
     def __init__(self, core: ModuleType, device: torch.device) -> None:
         super().__init__(core, device)
-        self._queue = Queue(device)
+        self._queue = Queue(core, device)
         self._norm = CudaNorm(core, self._queue)
         self._cusparse = Cusparse(core, self._queue.stream)
         self._most_sorted: int = core.MAX_SORTED_OFFSETS
@@ -59,6 +59,9 @@ class Cuda(Native):
 
     def stream(self) -> tuple[int, int]:
         return self._queue.stream()
+
+    def new_stream(self, priority: int = 0) -> torch.cuda.Stream:
+        return self._queue.new_stream(priority)
 
     def table(self, offsets: int, sites: Sites) -> Tensor:
         return new_matrix(sites.coords, offsets, sites.coords.shape[0])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -40,6 +42,11 @@ def new_matrix(like: Tensor, rows: int, cols: int) -> Tensor:
     return like.new_empty(rounded(rows * cols)).resize_(rows, cols)
 
 
+def current_stream(device: int) -> tuple[int, int]:
+    # torch.cuda.current_stream() takes fifty times as long.
+    return device, torch._C._cuda_getCurrentRawStream(device)
+
+
 class Queue:
     """Queues native calls on torch's current stream, and lends them a workspace.
 
@@ -47,22 +54,22 @@ class Queue:
     GIL, so threads that share a stream take turns with it.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._index = device, device.index
+    def __init__(self, core: ModuleType, device: torch.device) -> None:
+        self._core, self._device = core, device
+        self.stream = partial(current_stream, device.index)
         self._scratch: dict[int, Tensor] = {}
-        self._quiet: torch.cuda.Stream | None = None
+        self._quiet = self.new_stream()
 
-    def stream(self) -> tuple[int, int]:
-        # torch.cuda.current_stream() takes fifty times as long.
-        return self._index, torch._C._cuda_getCurrentRawStream(self._index)
+    def new_stream(self, priority: int = 0) -> torch.cuda.Stream:
+        """One that nobody else has. torch's own come from a pool of 32, and so are shared."""
+        handle = self._core.new_stream(priority, self.stream())
+        return torch.cuda.ExternalStream(handle, self._device)
 
     def lasting(self, size: int) -> Tensor:
         """Memory that outlives the call, from a stream that does nothing else.
 
         On the current one it would be cut from some large freed block, and keep all of that.
         """
-        if self._quiet is None:
-            self._quiet = torch.cuda.Stream(self._device)
         with torch.cuda.stream(self._quiet):
             memory = torch.empty(size, dtype=torch.uint8, device=self._device)
         memory.record_stream(torch.cuda.current_stream(self._device))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import torch
 
 from sparseconv.backends.contract import Backend, VendorLibrary
-from sparseconv.backends.cuda_memory import Queue
+from sparseconv.backends.cuda_memory import current_stream
 from sparseconv.backends.portable import Portable
 from sparseconv.backends.vendor import Vendor
 
@@ -44,4 +45,4 @@ def load(device: torch.device) -> Backend:
         core.open(library_file())
     except RuntimeError as error:
         raise ImportError(str(error)) from error
-    return Rocm(Rocsparse(core, Queue(device).stream))
+    return Rocm(Rocsparse(core, partial(current_stream, device.index)))

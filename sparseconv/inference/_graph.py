@@ -29,9 +29,9 @@ class _Streams(NamedTuple):
 
 
 @cache
-def _streams(device: torch.device) -> _Streams:
+def _streams(backend: Any) -> _Streams:
     """Few, since each has its own pool of memory and its own workspace."""
-    capture, levels, *maps = (torch.cuda.Stream(device, priority=-(i > 0)) for i in range(5))
+    capture, levels, *maps = (backend.new_stream(priority=-(i > 0)) for i in range(5))
     return _Streams(capture, levels, maps)
 
 
@@ -106,7 +106,7 @@ class Graph:
             for x, level in zip(inputs, levels.inputs, strict=True)
         ]
         self._views: dict[int, list[str]] = {}
-        self._streams = _streams(root.device)
+        self._streams = _streams(self._backend)
         with _CAPTURING:
             self._capture()
 

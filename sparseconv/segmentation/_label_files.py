@@ -13,7 +13,6 @@ import numpy as np
 from torch import Tensor
 
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
-from sparseconv.io._ahead import ahead
 from sparseconv.io._cloud import Array
 from sparseconv.io._columns import Hints
 from sparseconv.io._errors import USER_ERRORS, InputError
@@ -90,7 +89,7 @@ def label_files(
 
     def read(path: Path) -> Iterator[Tensor]:
         pieces = read_points(segmenter, settings.open(path), settings.units, None)
-        return ahead(points for _, points, _ in pieces)
+        return (points for _, points, _ in pieces)
 
     sources = list(plan)
     several = context and sum(team.gather(len(plan))) > 1

@@ -6,28 +6,9 @@
 
 namespace sparseconv::bindings {
 
-// In the order of blas::Scalar. Filled when the module loads.
-inline std::array<PyObject*, 6> scalar_types;
-
-inline void find_scalar_types() {
-  const py::module_ torch = py::module_::import("torch");
-  size_t next = 0;
-  for (const char* name :
-       {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}) {
-    scalar_types[next++] = py::object(torch.attr(name)).release().ptr();
-  }
-}
-
-inline blas::Scalar scalar_type(py::handle dtype) {
-  for (size_t i = 0; i < scalar_types.size(); ++i) {
-    if (dtype.ptr() == scalar_types[i]) return blas::Scalar(i);
-  }
-  throw py::type_error("expected a float or complex type, got " + std::string(py::repr(dtype)));
-}
-
 template <int Dims>
 blas::Batch<Dims> read_batch(py::handle tensor) {
-  blas::Batch<Dims> batch{address(tensor), scalar_type(SC_ATTR(tensor, "dtype"))};
+  blas::Batch<Dims> batch{address(tensor), type_of(tensor, blas::Scalar::kComplex128)};
   const auto take = [&](const auto& sizes) {
     batch.cols = sizes.back();
     if constexpr (Dims == 2) batch.rows = sizes[sizes.size() - 2];

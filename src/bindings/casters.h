@@ -51,25 +51,26 @@ std::array<int64_t, N> shape(py::handle tensor) {
   return integers<N>(SC_ATTR(tensor, "shape"));
 }
 
-// In the order of DType. Filled when the module loads.
-inline std::array<PyObject*, 4> float_types;
+// In the order of blas::Scalar, which begins as DType does. Filled when the module loads.
+inline std::array<PyObject*, 6> scalar_types;
 
-inline void find_float_types() {
+inline void find_scalar_types() {
   const py::module_ torch = py::module_::import("torch");
   size_t next = 0;
-  for (const char* name : {"float16", "bfloat16", "float32", "float64"}) {
-    float_types[next++] = py::object(torch.attr(name)).release().ptr();
+  for (const char* name :
+       {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}) {
+    scalar_types[next++] = py::object(torch.attr(name)).release().ptr();
   }
 }
 
-inline void read(py::handle dtype, DType& out) {
-  for (size_t i = 0; i < float_types.size(); ++i) {
-    if (dtype.ptr() == float_types[i]) {
-      out = DType(i);
-      return;
-    }
+// The tensor's type, which must be `last` or one before it.
+template <class Type>
+Type type_of(py::handle tensor, Type last) {
+  const py::object dtype = SC_ATTR(tensor, "dtype");
+  for (int i = 0; i <= int(last); ++i) {
+    if (dtype.ptr() == scalar_types[i]) return Type(i);
   }
-  throw py::type_error("expected a float type, got " + std::string(py::repr(dtype)));
+  throw py::type_error("this operation has no kernel for " + std::string(py::repr(dtype)));
 }
 
 template <class T>
@@ -89,9 +90,7 @@ void read(py::handle tensor, Array<T>& out) {
 }
 
 inline void read(py::handle tensor, Floats& out) {
-  if (tensor.is_none()) return;
-  out.data = address(tensor);
-  read(SC_ATTR(tensor, "dtype"), out.dtype);
+  if (!tensor.is_none()) out = {address(tensor), type_of(tensor, DType::kFloat64)};
 }
 
 inline void read(py::handle tensor, Matrix& out) {
@@ -164,7 +163,10 @@ void leave_device(int previous);
 namespace pybind11::detail {
 
 template <class View>
-struct view_caster {
+using readable = decltype(sparseconv::bindings::read(handle(), std::declval<View&>()));
+
+template <class View>
+struct type_caster<View, readable<View>> {
   PYBIND11_TYPE_CASTER(View, const_name("object"));
 
   bool load(handle source, bool) {
@@ -172,15 +174,6 @@ struct view_caster {
     return true;
   }
 };
-
-template <class View>
-using readable = decltype(sparseconv::bindings::read(handle(), std::declval<View&>()));
-
-template <class View>
-struct type_caster<View, readable<View>> : view_caster<View> {};
-
-template <>
-struct type_caster<sparseconv::DType> : view_caster<sparseconv::DType> {};
 
 // A caster lives as long as the call, so it can hold the device for that long.
 template <>

@@ -27,6 +27,7 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<Math>(module, "Math").def(py::init<int, bool>());
   module.attr("MAX_SORTED_OFFSETS") = kMaxSortedOffsets;
   module.def("target", [](Stream stream) { return device_info(stream).target; });
+  module.def("new_stream", &new_stream);
 
   bindings::define_cusparse(module);
   module.def("spmm", &blas::spmm);

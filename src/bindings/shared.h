@@ -9,7 +9,6 @@ namespace sparseconv::bindings {
 
 template <class... Extra>
 void define_shared(py::module_& module, const Extra&... extra) {
-  find_float_types();
   find_scalar_types();
   module.def("hash_table_bytes", &hash_table_bytes);
   module.def("build_hash_table", &build_hash_table, extra...);

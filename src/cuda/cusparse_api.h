@@ -9,6 +9,10 @@
 
 namespace sparseconv::vendor {
 
+struct InsufficientResources : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
 struct Cusparse {
   using Handle = cusparseHandle_t;
   using Sparse = cusparseSpMatDescr_t;
@@ -25,8 +29,9 @@ struct Cusparse {
 
   static void check(cusparseStatus_t status) {
     if (status == CUSPARSE_STATUS_SUCCESS) return;
-    const char* reason = SC_CUSPARSE(cusparseGetErrorString)(status);
-    throw std::runtime_error(std::string("cuSPARSE: ") + reason);
+    const auto reason = std::string("cuSPARSE: ") + SC_CUSPARSE(cusparseGetErrorString)(status);
+    if (status == CUSPARSE_STATUS_INSUFFICIENT_RESOURCES) throw InsufficientResources(reason);
+    throw std::runtime_error(reason);
   }
 
   static std::string version() {

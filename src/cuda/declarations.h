@@ -27,6 +27,9 @@ int device_count();
 int current_device();
 void set_device(int device);
 
+// The handle of a new stream on the device of `beside`, which is never destroyed.
+uintptr_t new_stream(int priority, Stream beside);
+
 // How products are computed. Kernels for an older target also run on a newer one.
 struct Math {
   int target;

@@ -9,7 +9,7 @@
 namespace sparseconv {
 
 template <class T>
-using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Accumulator = std::conditional_t<sizeof(T) == 2, float, T>;
 
 // Calls `body` with a value of the type, which is not fp64.
 template <class Body>

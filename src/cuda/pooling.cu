@@ -37,7 +37,7 @@ __global__ void invert_lengths(Pattern pattern, Runs runs, Floats values) {
   const int row = pattern.rows[entry];
   int run = 0;
   for (int last = *runs.count - 1; run < last;) {
-    const int middle = (run + last) / 2;
+    const int middle = run + (last - run) / 2;
     if (runs.rows[middle] < row) {
       run = middle + 1;
     } else {

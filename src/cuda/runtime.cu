@@ -38,4 +38,10 @@ int current_device() {
 
 void set_device(int device) { check(cudaSetDevice(device)); }
 
+uintptr_t new_stream(int priority, Stream) {
+  cudaStream_t stream;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority));
+  return reinterpret_cast<uintptr_t>(stream);
+}
+
 }  // namespace sparseconv

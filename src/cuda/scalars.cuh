@@ -15,9 +15,6 @@ struct alignas(2 * sizeof(T)) Complex {
 };
 
 template <class T>
-using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
-
-template <class T>
 __device__ Complex<T> operator+(Complex<T> a, Complex<T> b) {
   return {a.real + b.real, a.imaginary + b.imaginary};
 }

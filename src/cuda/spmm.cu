@@ -42,7 +42,7 @@ __device__ void store_whole(const Vector<T, N>& vector, T* to) {
 // One thread's share of N sums.
 template <class T, int N>
 struct Sums {
-  using Total = Vector<Wide<T>, N>;
+  using Total = Vector<Accumulator<T>, N>;
 
   const Product& product;
   Team team;
@@ -53,18 +53,18 @@ struct Sums {
       : product(product), team(team), batch(place.batch()), column((place.x() >> team.bits) * N) {}
 
   __device__ void add_entries(unsigned begin, unsigned end) {
-    const Wide<T>* values = product.values.at<Wide<T>>(batch);
+    const Accumulator<T>* values = product.values.at<Accumulator<T>>(batch);
     const T* dense = product.dense.at<T>(batch) + column;
     const unsigned step = team.size();
     for (unsigned first = begin + team.member(); first < end; first += kInFlight * step) {
       int32_t cols[kInFlight];
-      Wide<T> factors[kInFlight];
+      Accumulator<T> factors[kInFlight];
       Vector<T, N> rows[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const unsigned entry = first + i * step;
         cols[i] = entry < end ? product.pattern.cols[entry] : -1;
-        factors[i] = entry < end ? values[entry] : Wide<T>{};
+        factors[i] = entry < end ? values[entry] : Accumulator<T>{};
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -75,14 +75,14 @@ struct Sums {
       for (int i = 0; i < kInFlight; ++i) {
 #pragma unroll
         for (int n = 0; n < N; ++n) {
-          total.at[n] = multiply_add(factors[i], Wide<T>(rows[i].at[n]), total.at[n]);
+          total.at[n] = multiply_add(factors[i], Accumulator<T>(rows[i].at[n]), total.at[n]);
         }
       }
     }
   }
 
   __device__ void add_runs(unsigned begin, unsigned end) {
-    const Wide<T>* runs = product.runs.at<Wide<T>>(batch) + column;
+    const Accumulator<T>* runs = product.runs.at<Accumulator<T>>(batch) + column;
 #pragma unroll 2
     for (unsigned run = begin + team.member(); run < end; run += team.size()) {
       const Total part = Total::load(runs, run * product.runs.cols);
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kBlock, kBlocksAtOnce)
   const unsigned begin = unsigned(run) * kRun, end = begin + kRun;
   if (product.pattern.rows[begin] != product.pattern.rows[end - 1]) return;
   sums.add_entries(begin, end);
-  sums.template write<Wide<T>>(product.runs, run);
+  sums.template write<Accumulator<T>>(product.runs, run);
 }
 
 template <class T, int N>
@@ -157,7 +157,7 @@ Shortfall spmm(Pattern pattern, Vectors values, Matrices dense, Matrices out, By
   with_vector(out.type, out.cols, [&](auto zero, auto length) {
     using T = decltype(zero);
     constexpr int N = decltype(length)::value;
-    const size_t needed = runs.count * runs.stride * sizeof(Wide<T>);
+    const size_t needed = runs.count * runs.stride * sizeof(Accumulator<T>);
     if (needed > size_t(workspace.size)) {
       shortfall = needed;
       return;

@@ -5,6 +5,7 @@ import torch
 
 import sparseconv as sc
 from sparseconv import blas
+from sparseconv.backends.cusparse import Cusparse
 
 from blas.problems import assert_matches, dense, exact, over, sparse
 from support import assert_near, cloud
@@ -69,3 +70,17 @@ def test_pooling(device, layer):
     got = features()
     with sc.options(backend="portable"):
         assert_near(got, features(), 1e-5)
+
+
+def test_a_sparse_product_that_cusparse_refuses_is_done_in_parts(device, monkeypatch):
+    at_once = Cusparse._at_once
+
+    def refusing(self, a, *others):
+        if len(a.row_offsets) > 4:
+            raise self.core.InsufficientResourcesError
+        return at_once(self, a, *others)
+
+    monkeypatch.setattr(Cusparse, "_at_once", refusing)
+    a, left = sparse((61, 40), 50, device=device, kind="values")
+    b, right = sparse((40, 27), 60, device=device)
+    assert_matches((a @ b).to_dense(), left @ right, a.dtype)
