@@ -30,6 +30,8 @@ class Recipe:
     """In voxels."""
     learning_rate: float
     weight_decay: float = 0.2
+    points_per_voxel: float = 1.5
+    """What the voxel size is chosen to give. Finer voxels see more, and cost more."""
     views: int = 1
     """How many differently laid grids a prediction averages over."""
     workers: int = 0
@@ -41,14 +43,15 @@ MIN_EPOCHS = 10
 _TINY, _LARGE = VARIANTS["MinkUNetTiny"], VARIANTS["MinkUNet14A"]
 _ON_THE_CPU = Recipe(_TINY, steps=2000, crops=6, crop_width=54, learning_rate=1e-2, views=2)
 # On a few hectares a larger network only learns them by heart, and travels worse.
-_ON_A_GPU = replace(_ON_THE_CPU, steps=4000, crops=12, crop_width=64, views=4, workers=8)
+_ON_A_GPU = replace(
+    _ON_THE_CPU, steps=3000, crops=12, crop_width=80, points_per_voxel=1.2, views=4, workers=8
+)
 _FOR_MUCH_DATA = Recipe(
     _LARGE, 4000, crops=8, crop_width=112, learning_rate=3e-3, weight_decay=0.05, workers=8
 )
 _MUCH_DATA = 20_000_000  # points
 
 _VOXEL_SIZES = [0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1, 2]
-_POINTS_PER_VOXEL = 1.5
 _PROBE_POINTS, _PROBE_SCENES = 200_000, 8
 _MAX_FOUND_CLASSES = 256
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
@@ -100,11 +103,11 @@ def choose_classes(scenes: Scenes | Sequence[Scene], *, las_codes: bool) -> Clas
     return Classes({names.get(code, f"class_{code}"): [code] for code in codes})
 
 
-def choose_voxel_size(scenes: Scenes | Sequence[Scene]) -> float:
+def choose_voxel_size(scenes: Scenes | Sequence[Scene], points_per_voxel: float) -> float:
     """The finest size at which points begin to share voxels, so that surfaces hang together."""
     probes = _probes(scenes)
     for size in _VOXEL_SIZES:
-        if _points_per_cell(probes, size) >= _POINTS_PER_VOXEL:
+        if _points_per_cell(probes, size) >= points_per_voxel:
             break
     return float(size)
 

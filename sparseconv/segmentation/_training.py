@@ -140,7 +140,7 @@ def _specify(
     else:
         variant = VARIANTS[options.model] if options.model else recipe.variant
         features = choose_features(options.features, scenes)
-        voxel_size = options.voxel_size or choose_voxel_size(scenes)
+        voxel_size = options.voxel_size or choose_voxel_size(scenes, recipe.points_per_voxel)
         classes = options.classes or choose_classes(scenes, las_codes=options.las_codes)
     width = initial.point_width if initial else choose_point_width(variant, classes)
     density, views = measure_density(scenes), choose_views(recipe.views, voxel_size)

@@ -106,7 +106,7 @@ def test_default_and_custom_features():
 def test_the_voxel_size_follows_the_density(density, size):
     # A Poisson plane has 1.5 points to an occupied cell where density * size**2 is 0.874.
     scenes = [scene(plane(np.ceil(np.sqrt(20_000 / density)), density))]
-    assert choose_voxel_size(scenes) == size
+    assert choose_voxel_size(scenes, 1.5) == size
     assert measure_density(scenes) == pytest.approx(density / -np.expm1(-density), rel=0.02)
 
 
