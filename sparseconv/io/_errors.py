@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
@@ -29,10 +28,31 @@ class MissingExtraError(ImportError):
 USER_ERRORS = (InputError, MissingExtraError, OSError, MemoryError, torch.OutOfMemoryError)
 
 
-@contextmanager
-def naming(name: str | os.PathLike[str]) -> Iterator[None]:
+class Translation:
+    """Raises what ``translate`` makes of a block's error in its place, unless that is None.
+
+    From Python 3.12 on, a generator that did this would leave the block's frames, and all the
+    memory that they hold, in a reference cycle.
+    """
+
+    def __init__(self, translate: Callable[[BaseException], Exception | None]) -> None:
+        self._translate = translate
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None and (translated := self._translate(error)) is not None:
+            try:
+                raise translated from error
+            finally:
+                del translated  # its traceback holds this frame
+
+
+def naming(name: str | os.PathLike[str]) -> Translation:
     """Put ``name`` before the message of any ``InputError`` that the block raises."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{os.fspath(name)}: {error}") from error
+
+    def named(error: BaseException) -> InputError | None:
+        return InputError(f"{os.fspath(name)}: {error}") if isinstance(error, InputError) else None
+
+    return Translation(named)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from sparseconv.io._errors import Translation
 
 
 def explain(error: BaseException) -> str:
@@ -14,13 +13,11 @@ def explain(error: BaseException) -> str:
     return str(error)
 
 
-@contextmanager
-def memory_errors() -> Iterator[None]:
+def memory_errors() -> Translation:
     """Raise ``MemoryError`` where torch, on the host, has only a ``RuntimeError`` for it."""
-    try:
-        yield
-    except RuntimeError as error:
+
+    def translate(error: BaseException) -> MemoryError | None:
         _, found, cause = str(error).partition("DefaultCPUAllocator: ")
-        if not found:
-            raise
-        raise MemoryError(cause) from error
+        return MemoryError(cause) if found and isinstance(error, RuntimeError) else None
+
+    return Translation(translate)
