@@ -196,7 +196,9 @@ def test_everything_dies_with_its_tensors(network, device):
         counts = []
         for _ in range(4):
             x = cloud(200, 5, device)
-            results(net, x), conv(x, lasting), conv(lasting, x)
+            # A GPU's autograd thread lets go of the gradients in its own time.
+            with torch.autograd.set_multithreading_enabled(False):
+                results(net, x), conv(x, lasting), conv(lasting, x)
             coords = weakref.ref(x.grid.strided(2).coords)
             del x
             assert coords() is None

@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kBlock)
   for (int64_t column = team.member() * N; column < left.cols; column += team.size() * N) {
     const auto a = Vector<T, N>::load(left_row, column), b = Vector<T, N>::load(right_row, column);
 #pragma unroll
-    for (int n = 0; n < N; ++n) sum = multiply_add(Accumulator<T>(a.at[n]), Accumulator<T>(b.at[n]), sum);
+    for (int n = 0; n < N; ++n)
+      sum = multiply_add(Accumulator<T>(a.at[n]), Accumulator<T>(b.at[n]), sum);
   }
   sum = team.sum(sum);
   if (team.member() == 0) out.at<Accumulator<T>>(batch)[entry] = sum;
