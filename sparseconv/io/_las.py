@@ -25,6 +25,12 @@ COORDINATES = ("X", "Y", "Z")
 # Reading in pieces lets a header that overstates its points fail before memory runs out.
 _POINTS_PER_READ = 2_000_000
 _HEAD_POINTS = 50_000
+# Point formats from 6 on are compressed in layers, and the first five are enough for these.
+BASIC_FIELDS = ("intensity", "return_number", "number_of_returns", "classification", "withheld")
+_Layers = laspy.DecompressionSelection
+_BASIC_LAYERS = (
+    _Layers.base() | _Layers.Z | _Layers.CLASSIFICATION | _Layers.FLAGS | _Layers.INTENSITY
+)
 
 
 @dataclass(frozen=True)
@@ -48,13 +54,13 @@ class LasSource(Source):
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[laspy.LasReader]:
-    size = path.stat().st_size
+def _open(path: Path, basic: bool = False) -> Iterator[laspy.LasReader]:
+    size, layers = path.stat().st_size, _BASIC_LAYERS if basic else _Layers.all()
     with open(path, "rb") as stream:
         try:
             check_layout(stream, size)
             stream.seek(0)
-            with laspy.open(stream, closefd=False) as reader:
+            with laspy.open(stream, closefd=False, decompression_selection=layers) as reader:
                 if reader.header.are_points_compressed and reader.header.point_count:
                     check_chunks(stream, reader.header, size)
                 _keep_class_names(stream, reader.header)
@@ -88,14 +94,15 @@ def read_extent(path: Path) -> PointCloud:
 class Records(Mapping[str, Array]):
     """Points as the file stores them. An attribute is unpacked only when it is asked for."""
 
-    def __init__(self, array: Array, header: laspy.LasHeader) -> None:
+    def __init__(self, array: Array, header: laspy.LasHeader, basic: bool = False) -> None:
         if not np.isfinite([header.scales, header.offsets]).all():
             raise InputError("the header is damaged: it has a non-finite scale or offset")
         self.points = laspy.ScaleAwarePointRecord(
             array, header.point_format, header.scales, header.offsets
         )
         self.header = header
-        self._names = [n for n in header.point_format.dimension_names if n not in COORDINATES]
+        names = BASIC_FIELDS if basic else header.point_format.dimension_names
+        self._names = [name for name in names if name not in COORDINATES]
 
     def xyz(self) -> Array:
         xyz = np.empty((len(self.points), 3))
@@ -121,11 +128,14 @@ class Records(Mapping[str, Array]):
         return len(self._names)
 
 
-def read_records(path: Path, count: int) -> Iterator[Records]:
-    """``count`` points at a time. A file with no points gives one empty piece."""
-    with _open(path) as reader:
+def read_records(path: Path, count: int, basic: bool = False) -> Iterator[Records]:
+    """``count`` points at a time, with only the `BASIC_FIELDS` if ``basic``.
+
+    A file with no points gives one empty piece.
+    """
+    with _open(path, basic) as reader:
         for _ in range(0, max(reader.header.point_count, 1), count):
-            yield Records(reader.read_points(count).array, reader.header)
+            yield Records(reader.read_points(count).array, reader.header, basic)
 
 
 def read_head(path: Path) -> tuple[PointCloud, int]:

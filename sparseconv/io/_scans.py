@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -36,8 +36,8 @@ class Scan(Protocol):
     head: PointCloud
     """The first points at least, with every field and the file's header."""
 
-    def pieces(self) -> Iterator[Piece]:
-        """One at least, though it may be empty."""
+    def pieces(self, needed: Collection[str] | None = None) -> Iterator[Piece]:
+        """One at least, though it may be empty. Attributes not ``needed`` may be left out."""
 
     def copy(self, target: Path, change: Change) -> None:
         """Write the whole of ``target``, or nothing."""
@@ -61,7 +61,7 @@ class _WholeScan:
     def __init__(self, cloud: PointCloud, piece_points: int) -> None:
         self.head, self.count, self._step = cloud, len(cloud), piece_points
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self, needed: Collection[str] | None = None) -> Iterator[Piece]:
         for first, rows in spans(self.count, self._step):
             cloud = rows_of(self.head, slice(first, first + rows))
             yield Piece(cloud.xyz, cloud.attributes)
@@ -77,7 +77,7 @@ class _StreamedScan:
         self._pieces, self._watch = pieces, watch
         self.head, self.count = _head(pieces), pieces.count
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self, needed: Collection[str] | None = None) -> Iterator[Piece]:
         return (Piece(cloud.xyz, cloud.attributes) for cloud in self._clouds())
 
     def copy(self, target: Path, change: Change) -> None:
@@ -114,8 +114,9 @@ class _LasScan:
         self._path, self._step, self._watch = path, piece_points, _Watch(path)
         self.head, self.count = _las.read_head(path)
 
-    def pieces(self) -> Iterator[Piece]:
-        for records in ahead(_las.read_records(self._path, self._step)):
+    def pieces(self, needed: Collection[str] | None = None) -> Iterator[Piece]:
+        basic = needed is not None and all(name in _las.BASIC_FIELDS for name in needed)
+        for records in ahead(_las.read_records(self._path, self._step, basic)):
             yield Piece(records.xyz(), records)
 
     def copy(self, target: Path, change: Change) -> None:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,8 @@ def read_points(
     """Each piece, with what ``finite_points`` makes of it. A ``name`` asks for notices."""
     factors = metres_per_unit(scan.head, units, name)
     features, device = segmenter._spec.features, segmenter.device
-    for piece in ahead(scan.pieces()):
+    needed = [name for feature in features for name in feature.kind.attributes]
+    for piece in ahead(scan.pieces([*needed, DEFAULT_LABEL_FIELD, "withheld"])):
         yield piece, *finite_points(features, scaled(piece.xyz, factors), piece.attributes, device)
 
 
@@ -93,9 +95,10 @@ def label_file(
         name = find_field(scan.head.attributes, name) or name
     codes = {group[0] for group in segmenter.classes.values()}
     masks: list[Array | None] = []
+    read = partial(read_points, segmenter, scan, settings.units)
 
     def prepared() -> Iterator[tuple[Prepared | None, Array | None, Array]]:
-        for piece, points, finite in read_points(segmenter, scan, settings.units, str(source)):
+        for piece, points, finite in ahead(read(str(source))):
             _, kept = _kept(piece.attributes, len(piece.xyz), finite, settings.keep)
             yield tiled.prepare(points), finite, np.unique(kept)
 

@@ -128,7 +128,7 @@ def _survey_bounds(sources: list[Path], settings: Settings, team: Team) -> dict[
 
     def measured(path: Path) -> Array:
         scan = settings.open(path)
-        corners = bounds_without_strays(piece.xyz for piece in scan.pieces())
+        corners = bounds_without_strays(piece.xyz for piece in scan.pieces(needed=()))
         return corners * metres_per_unit(scan.head, settings.units, None)[:2]
 
     def gathered(find_bounds: Callable[[Path], Array], paths: list[Path]) -> dict[Path, Array]:

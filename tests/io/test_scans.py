@@ -4,6 +4,7 @@ import os
 import struct
 import tracemalloc
 
+import laspy
 import numpy as np
 import pye57
 import pytest
@@ -222,3 +223,22 @@ def test_a_fault_in_the_last_piece_is_refused(tmp_path, name, data, cause, step)
 
 def test_a_column_that_skips_a_number_between_pieces_does_not_count_the_rows(tmp_path, in_pieces):
     in_pieces(saved(tmp_path / "a.txt", "".join(f"{i} .5 .5 .5\n" for i in (1, 2, 4, 5))))
+
+
+@pytest.mark.parametrize("point_format", range(11))
+def test_a_laz_file_gives_the_fields_that_are_needed(tmp_path, point_format):
+    las, rng = laspy.create(point_format=point_format), np.random.default_rng(0)
+    las.x, las.y, las.z = rng.uniform(0, 100, (3, 300))
+    highest = {"intensity": 999, "return_number": 5, "number_of_returns": 5, "classification": 9}
+    fields = {name: rng.integers(top + 1, size=300) for name, top in highest.items()}
+    fields |= {"withheld": rng.integers(2, size=300), "user_data": rng.integers(99, size=300)}
+    for name, values in fields.items():
+        las[name] = values
+    las.write(tmp_path / "scan.laz")
+    scan = open_scan(tmp_path / "scan.laz", Hints(), 100)
+    for needed in ([], [*highest, "withheld"], ["intensity", "user_data"]):
+        pieces = list(scan.pieces(needed))
+        assert np.array_equal(np.concatenate([piece.xyz for piece in pieces]), las.xyz)
+        for name in {*needed, *pieces[0].attributes} & fields.keys():
+            found = np.concatenate([piece.attributes[name] for piece in pieces])
+            assert np.array_equal(found, fields[name]), name
