@@ -3,7 +3,7 @@
     python benchmarks/endurance.py [--scene FILE@METRES] [--steps N] [--points N] [--model NAME]
 
 It prints the peaks of each fifth of the run, and fails if the last fifth's exceed the second's by
-more than a twentieth. The first fifth fills the caches. It needs Linux.
+more than a fiftieth. The first fifth fills the caches. It needs Linux.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from libraries import CLASSES, IN_CHANNELS
 
 import sparseconv as sc
 
-PARTS, GROWTH = 5, 1.05
+PARTS, GROWTH = 5, 1.02
 
 
 def fresh_cloud(points: torch.Tensor, metres: float, most: int) -> sc.SparseTensor:
@@ -41,8 +41,10 @@ def megabytes(device: str) -> dict[str, float]:
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     used = {"host": pages * resource.getpagesize()}
     if device == "cuda":
-        used["GPU, between steps"] = torch.cuda.memory_allocated()
-        used["GPU, reserved"] = torch.cuda.memory_reserved()
+        # Each call of torch.cuda.memory_allocated() leaves a reference cycle of some 20 kB.
+        stats = torch.cuda.memory_stats_as_nested_dict()
+        used["GPU, between steps"] = stats["allocated_bytes"]["all"]["current"]
+        used["GPU, reserved"] = stats["reserved_bytes"]["all"]["current"]
     return {name: size / 2**20 for name, size in used.items()}
 
 
