@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,11 +65,9 @@ class Cpu(Native):
         return self.empty(size, dtype=torch.uint8)
 
     def cat(self, parts: Sequence[Tensor]) -> Tensor:
-        first = parts[0]
-        if torch.is_grad_enabled() or any(part.dtype is not first.dtype for part in parts):
+        if any(part.dtype is not parts[0].dtype for part in parts):
             return super().cat(parts)
-        out = self.empty(len(first), sum(part.shape[1] for part in parts), dtype=first.dtype)
-        return torch.cat(tuple(parts), 1, out=out)
+        return _Cat.apply(self, *parts)
 
     def convolve(self, feats: Tensor, weight: Tensor, links: Links, epilogue: Epilogue) -> Tensor:
         dtype, wide, stream = feats.dtype, accumulator(feats.dtype), self.stream()
@@ -141,6 +140,20 @@ class Cpu(Native):
             mean, var = self._as(norm.mean, dtype), self._as(norm.var, dtype)
             norm = Norm(mean, var, widen(norm.weight), widen(norm.bias), norm.eps)
         return Epilogue(widen(epilogue.bias), norm, widen(epilogue.residual), epilogue.relu)
+
+
+class _Cat(torch.autograd.Function):
+    """Into the pool's memory, which autograd does not let `torch.cat` be given."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: Cpu, *parts: Tensor) -> Tensor:
+        ctx.widths = [part.shape[1] for part in parts]
+        out = backend.empty(len(parts[0]), sum(ctx.widths), dtype=parts[0].dtype)
+        return torch.cat(parts, 1, out=out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *grad.split(ctx.widths, 1)
 
 
 def _pad_axis(tensor: Tensor, multiple: int) -> Tensor:

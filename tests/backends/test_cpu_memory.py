@@ -2,10 +2,12 @@ import copy
 import itertools
 import pickle
 import random
+import time
 
 import pytest
 import torch
 
+from sparseconv.backends import cpu_memory
 from sparseconv.backends.cpu_memory import LEAST_BYTES, Pool
 
 
@@ -50,6 +52,23 @@ def test_a_block_that_nothing_needs_is_dropped_in_time():
     for _ in range(5000):
         pool.empty((LEAST_BYTES,), torch.uint8)
     assert held(pool) <= 2 * LEAST_BYTES
+
+
+def test_an_idle_pool_keeps_only_what_is_in_use_and_then_ends_its_thread(monkeypatch):
+    monkeypatch.setattr(cpu_memory, "_IDLE_SECONDS", 0.01)
+    pool = Pool()
+    for _ in range(2):
+        kept = pool.empty((2 * LEAST_BYTES,), torch.uint8).fill_(7)
+        pool.empty((8 * LEAST_BYTES,), torch.uint8)
+        watcher, deadline = pool._watcher, time.monotonic() + 60
+        while held(pool) > 2 * LEAST_BYTES and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert (kept == 7).all()
+        assert held(pool) <= 2 * LEAST_BYTES
+        del kept
+        watcher.join(60)
+        assert not watcher.is_alive()
+        assert held(pool) == 0
 
 
 def test_too_large_a_request_is_torchs_error_and_the_next_works():
