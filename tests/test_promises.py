@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from filelock import FileLock
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -221,9 +222,17 @@ def test_work_runs_on_the_current_stream(network, gpu):
     assert_same_bits(got, want)
 
 
-def test_buffers_past_two_to_the_31_elements(conv_device):
+@pytest.fixture
+def most_of_the_gpu(conv_device, tmp_path_factory):
+    """Test processes take turns, and each gives its memory back to the card afterwards."""
     if conv_device == "cpu" or torch.cuda.mem_get_info()[1] < 70 << 30:
         pytest.skip("needs a GPU with 70 GB")
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu.lock"):
+        yield
+        torch.cuda.empty_cache()
+
+
+def test_buffers_past_two_to_the_31_elements(most_of_the_gpu):
     rows, channels = 2**23 + 300, 256
     coords = torch.nn.functional.pad(torch.arange(rows, device="cuda")[:, None], (1, 0))
     features = torch.zeros(rows, channels, device="cuda", dtype=torch.float16)
