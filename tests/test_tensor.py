@@ -34,6 +34,18 @@ def test_cat_and_add_align_rows_by_coordinate(device):
         assert (x + y).grid is x.grid
 
 
+def test_cat_has_second_derivatives_and_follows_torch_func(device):
+    x = cloud(20, 3, device=device, dtype=torch.float64)
+
+    def joined(features):
+        return sc.cat([x.with_features(features), x.with_features(features**2)]).features
+
+    a = x.features
+    assert torch.autograd.gradgradcheck(joined, a.clone().requires_grad_())
+    torch.testing.assert_close(torch.func.grad(lambda a: joined(a).sum())(a), 1 + 2 * a)
+    assert torch.equal(torch.vmap(joined)(a[None])[0], torch.cat([a, a**2], 1))
+
+
 def test_add_takes_the_union_and_cat_refuses(device):
     a, b = leaf(cloud(300, 2, device)), leaf(cloud(300, 2, device))
     total = a + b

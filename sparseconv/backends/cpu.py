@@ -65,7 +65,8 @@ class Cpu(Native):
         return self.empty(size, dtype=torch.uint8)
 
     def cat(self, parts: Sequence[Tensor]) -> Tensor:
-        if any(part.dtype is not parts[0].dtype for part in parts):
+        mixed = any(part.dtype is not parts[0].dtype for part in parts)
+        if mixed or torch._C._are_functorch_transforms_active():  # they cannot follow `out=`
             return super().cat(parts)
         return _Cat.apply(self, *parts)
 
