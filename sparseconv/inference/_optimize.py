@@ -121,17 +121,22 @@ def _plain(x: SparseTensor) -> SparseTensor:
 
 
 class _Recorder:
-    """Takes the place of a layer's ``forward``."""
+    """Takes the place of a layer's ``forward``. ``work`` is one op, or a function that records."""
 
-    def __init__(self, layer: nn.Module, record: Callable[..., SparseTensor | None]) -> None:
+    def __init__(self, layer: nn.Module, work: Op | Callable[..., SparseTensor | None]) -> None:
         # The layer will refer to this, so this refers to a twin with the same weights.
-        self._layer, self._record = layer, record
+        self._layer, self._work = layer, work
 
     def __call__(self, x: SparseTensor, *args: Any, **kwargs: Any) -> SparseTensor:
-        tape = getattr(_current, "tape", None)
-        result = None
+        tape: Tape | None = getattr(_current, "tape", None)
+        work, result = self._work, None
         if tape is not None and isinstance(x, SparseTensor):
-            result = self._record(tape, x, *args, **kwargs)
+            if not isinstance(work, Op):
+                result = work(tape, x, *args, **kwargs)
+            elif args or kwargs:
+                result = _record_onto(work, tape, x, *args, **kwargs)
+            else:
+                return tape.record(work, x)
         return self._layer.forward(x, *args, **kwargs) if result is None else result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,12 +156,12 @@ def _recorder(module: Any) -> _Recorder | None:
     if forward is ConvNormAct.forward:
         return _Recorder(twin, partial(_record_unit, twin))
     if forward is ReLU.forward:
-        return _Recorder(twin, _record_relu_in_place if module.inplace else partial(_record, RELU))
+        return _Recorder(twin, _record_relu_in_place if module.inplace else RELU)
     if forward is BatchNorm.forward:
         fixed = normalisation.is_plain(module.bn) and normalisation.is_fixed(module.bn)
-        return _Recorder(twin, partial(_record, Op(Kind.NORM, module.bn))) if fixed else None
+        return _Recorder(twin, Op(Kind.NORM, module.bn)) if fixed else None
     if getattr(module, "groups", 1) == 1:
-        return _Recorder(twin, partial(_record, Op(Kind.CONV, twin)))
+        return _Recorder(twin, Op(Kind.CONV, twin))
     return None
 
 
@@ -173,19 +178,19 @@ def _native_recorder(module: Any) -> Callable[..., Any] | None:
 _FORWARDS = [kind.forward for kind in (BatchNorm, ConvNormAct, Convolution, Linear, ReLU)]
 
 
-def _record(
-    op: Op, tape: Tape, x: SparseTensor, onto: SparseTensor | Grid | None = None
+def _record_onto(
+    op: Op, tape: Tape, x: SparseTensor, onto: SparseTensor | Grid | None
 ) -> SparseTensor | None:
     if onto is None:
-        return tape.record(op, (x,))
+        return tape.record(op, x)
     takes_onto = isinstance(op.layer, Convolution) and isinstance(onto, SparseTensor)
-    return tape.record(op, (x, onto)) if takes_onto else None  # type: ignore[arg-type]
+    return tape.record(op, x, onto) if takes_onto else None  # type: ignore[arg-type]
 
 
 def _record_relu_in_place(tape: Tape, x: SparseTensor) -> SparseTensor | None:
     if type(x) is not Deferred or x._tape is not tape or x._value is not None:
         return None
-    x._place = tape.record(RELU, (x,))._place
+    x._place = tape.append(RELU, x)
     return x
 
 
@@ -198,5 +203,5 @@ def _record_unit(
     residual: SparseTensor | None = None,
 ) -> SparseTensor:
     y: SparseTensor = unit.norm(unit.conv(x, onto))
-    y = y if residual is None else tape.record(RESIDUAL, (y, residual))
-    return tape.record(RELU, (y,)) if unit.activation else y
+    y = y if residual is None else tape.record(RESIDUAL, y, residual)
+    return tape.record(RELU, y) if unit.activation else y

@@ -64,8 +64,9 @@ class _Joined(SparseTensor):
 class Plan:
     def __init__(self, program: Program) -> None:
         self.outputs = program.outputs
-        self.inputs = [i for i, step in enumerate(program.steps) if step.op.kind is Kind.INPUT]
-        self.units = _fuse(program)
+        steps = [Step(*fields) for fields in program.steps]
+        self.inputs = [i for i, step in enumerate(steps) if step.op.kind is Kind.INPUT]
+        self.units = _fuse(steps, program.outputs)
         whole = set(program.outputs).union(
             *(unit.reads[unit.step.op.kind is Kind.CONV :] for unit in self.units)
         )
@@ -136,10 +137,9 @@ def kernel_map(layer: Any, inputs: Grid, outputs: Grid) -> KernelMap:
     return layer._kernel_map(inputs, outputs)
 
 
-def _fuse(program: Program) -> list[Unit]:
+def _fuse(steps: Sequence[Step], outputs: Sequence[int]) -> list[Unit]:
     """The units that the outputs need. Each runs where its last step did."""
-    steps, uses = program.steps, Counter(program.outputs)
-    reader = {}
+    uses, reader = Counter(outputs), {}
     for index in reversed(range(len(steps))):
         for value in steps[index].args if uses[index] else ():
             uses[value] += 1

@@ -39,10 +39,14 @@ class Step(NamedTuple):
     """Value i of a program is the result of step i. An `INPUT` step takes the next input."""
 
     op: Op
-    args: tuple[int, ...] = ()
-    autocast: torch.dtype | None = None
+    args: tuple[int, ...]
+    autocast: torch.dtype | None
+
+
+# A `Step` as a plain tuple. Each call of a model makes hundreds, only to compare them.
+Fields = tuple[Op, tuple[int, ...], torch.dtype | None]
 
 
 class Program(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[Fields, ...]
     outputs: tuple[int, ...]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sparseconv._tensor import SparseTensor, on_grid
-from sparseconv.inference._program import ADD, ADD_INTO, ADD_ROWS, CAT, INPUT, Op, Program, Step
+from sparseconv.inference._program import ADD, ADD_INTO, ADD_ROWS, CAT, INPUT, Fields, Op, Program
 
 Run = Callable[[Program, list[SparseTensor]], list[SparseTensor]]
 
@@ -23,19 +23,24 @@ class Tape:
         self._clear()
 
     def _clear(self) -> None:
-        self._steps: list[Step] = []
+        self._steps: list[Fields] = []
         self._inputs: list[SparseTensor] = []
         self._places: dict[int, int] = {}
         self._pending: list[weakref.ref[Deferred]] = []
 
-    def record(self, op: Op, operands: Sequence[SparseTensor]) -> Deferred:
+    def record(self, op: Op, x: SparseTensor, *others: SparseTensor) -> Deferred:
+        result = Deferred(self, None, self.append(op, x, others))
+        self._pending.append(weakref.ref(result))
+        return result
+
+    def append(self, op: Op, x: SparseTensor, others: Sequence[SparseTensor] = ()) -> int:
+        """Add a step, and return the place of its result."""
+        args = (self._place(x), *map(self._place, others)) if others else (self._place(x),)
         autocast = None
         if torch.is_autocast_enabled(self._device_type):
             autocast = torch.get_autocast_dtype(self._device_type)
-        self._steps.append(Step(op, tuple(map(self._place, operands)), autocast))
-        result = Deferred(self, None, len(self._steps) - 1)
-        self._pending.append(weakref.ref(result))
-        return result
+        self._steps.append((op, args, autocast))
+        return len(self._steps) - 1
 
     def _place(self, x: SparseTensor) -> int:
         if type(x) is Deferred and x._tape is self and not x._seen:
@@ -46,7 +51,7 @@ class Tape:
             x = on_grid(x.features.clone(), x.grid)
         if id(x) not in self._places:
             self._places[id(x)] = len(self._steps)
-            self._steps.append(Step(INPUT))
+            self._steps.append((INPUT, (), None))
             self._inputs.append(x)
         return self._places[id(x)]
 
@@ -86,19 +91,19 @@ class Deferred(SparseTensor):
 
     def __add__(self, other: SparseTensor) -> SparseTensor:
         if self._tape.recording and isinstance(other, SparseTensor):
-            return self._tape.record(ADD, (self, other))
+            return self._tape.record(ADD, self, other)
         return super().__add__(other)
 
     def _add_rows(self, other: SparseTensor, in_place: bool = False) -> SparseTensor:
         if not self._tape.recording or (in_place and self._value is not None):
             return super()._add_rows(other, in_place)
         if not in_place:
-            return self._tape.record(ADD_ROWS, (self, other))
-        self._place = self._tape.record(ADD_INTO, (self, other))._place
+            return self._tape.record(ADD_ROWS, self, other)
+        self._place = self._tape.append(ADD_INTO, self, (other,))
         return self
 
     def _cat(self, tensors: Sequence[SparseTensor]) -> SparseTensor:
-        return self._tape.record(CAT, tensors) if self._tape.recording else super()._cat(tensors)
+        return self._tape.record(CAT, *tensors) if self._tape.recording else super()._cat(tensors)
 
     def _stride_ahead(self, levels: int) -> None:
         """A graph makes its own levels, with no read-back."""

@@ -140,15 +140,14 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase, Adapter):
                 f"{name}: expected {self.dimension} spatial axes, but the input has {input.D}"
             )
         key, transposed = input.coordinate_map_key, self.is_transpose
-        if self.use_mm:
-            coordinates = None
+        keeps_sites = generator._unit_stride and not (transposed or generator.expand_coordinates)
+        if self.use_mm or (keeps_sites and coordinates is None):
+            if self._recorder is not None:
+                return on_map(self._recorder(input._x), key, input._manager)
         else:
             key = output_key(input, generator, transposed, coordinates)
-        if (
-            self._recorder is not None
-            and (y := self._recorded(input, coordinates, key)) is not None
-        ):
-            return y
+            if (y := self._recorded(input, coordinates, key)) is not None:
+                return y
 
         kernel, bias = weight_and_bias(self, "kernel")
         shape = self._kernel_shape(*kernel.shape[-2:])  # users assign kernels of other widths
@@ -164,6 +163,8 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase, Adapter):
         self, x: SparseTensor, sites: Sites, key: CoordinateMapKey
     ) -> SparseTensor | None:
         """The native layer's result, where that would land on the map ``key`` too."""
+        if self._recorder is None:
+            return None
         manager, source = x._manager, x.coordinate_map_key
         if isinstance(sites, SparseTensor):
             return on_map(self._recorder(x._x, sites._x), key, manager)
