@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import math
 import struct
 from collections.abc import Mapping
@@ -90,12 +89,11 @@ def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
 
 def _parse_header(path: Path) -> tuple[dict[str, list[str]], int]:
     """The header's entries, and where the points begin."""
-    header = {}
-    with open(path, "rb") as stream:
-        if stream.read(3) != codecs.BOM_UTF8:
-            stream.seek(0)
+    header, start = {}, 0
+    with open(path, encoding="latin-1", newline="") as stream:  # for lines with any ending
         for line in stream:
-            words = line.decode(errors="surrogateescape").split()
+            start += len(line)
+            words = line.encode("latin-1").decode("utf-8-sig", "surrogateescape").split()
             if not words or words[0].startswith("#"):
                 continue
             key = "FIELDS" if words[0] == "COLUMNS" else words[0].upper()
@@ -105,7 +103,7 @@ def _parse_header(path: Path) -> tuple[dict[str, list[str]], int]:
                 )
             header[key] = words[1:]
             if key == "DATA":
-                return header, stream.tell()
+                return header, start
     raise InputError("the file is cut off: its header has no DATA")
 
 

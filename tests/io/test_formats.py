@@ -191,6 +191,13 @@ def test_binary_rows_that_the_header_does_not_count_are_reported(tmp_path, caplo
         counting(0)
 
 
+@pytest.mark.parametrize("name", ["ascii.ply", "ascii.pcd", "a.off"])
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
+@pytest.mark.parametrize("mark", [b"", "\ufeff".encode()])
+def test_text_reads_with_any_line_ending_and_a_byte_order_mark(tmp_path, name, ending, mark):
+    assert opened(tmp_path, name, mark + FILES[name].replace(b"\n", ending)).xyz.tolist() == SQUARE
+
+
 def test_an_off_file_needs_no_keyword(tmp_path):
     assert opened(tmp_path, "a.off", OFF.removeprefix(b"COFF")).faces.tolist() == TRIANGLES
 
