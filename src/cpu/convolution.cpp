@@ -18,6 +18,11 @@ constexpr int64_t kBlockBytes = 256 << 10;
 
 int64_t round_up(int64_t size, int64_t step) { return ceil_div(size, step) * step; }
 
+// Part `i` of `total` things, cut every `size`.
+Range part(int64_t i, int64_t size, int64_t total) {
+  return {int(i * size), int(std::min((i + 1) * size, total))};
+}
+
 template <class T>
 int64_t whole_lines(int64_t elements) {
   return round_up(elements, kLineBytes / sizeof(T));
@@ -39,9 +44,7 @@ class Strips {
 
   int width() const { return width_; }
   int count() const { return ceil_div(channels_, width_); }
-  Range operator[](int64_t i) const {
-    return {int(i * width_), int(std::min<int64_t>((i + 1) * width_, channels_))};
-  }
+  Range operator[](int64_t i) const { return part(i, width_, channels_); }
 
  private:
   int channels_, width_;
@@ -121,9 +124,11 @@ Finish<T> fold(const Epilogue& epilogue, int64_t channels, T* vectors) {
 template <class T>
 struct GradientPlan {
   static constexpr int64_t kTasksPerThread = 4;
+  static constexpr int64_t kTaskBytes = 384 << 10;  // of sums, which stay in cache
 
   int64_t slice_rows, slices;
   Strips strips;
+  int64_t task_offsets, groups;
   int64_t matrix_size, gathered_stride, partials_size, scratch_size;
   size_t bytes;
 
@@ -132,6 +137,8 @@ struct GradientPlan {
         slices(std::max<int64_t>(ceil_div(problem.rows, slice_rows), 1)),
         strips(kernels, kBatchRows, int(problem.out),
                ceil_div(kTasksPerThread * threads, slices * problem.offsets)),
+        task_offsets(offsets_in_a_task(problem, slices * strips.count(), strips.width(), threads)),
+        groups(ceil_div(problem.offsets, task_offsets)),
         matrix_size(problem.in * problem.padded_out),
         // Gathered rows are read a column at a time. An odd number of lines apart, they use all
         // the sets of a cache.
@@ -139,6 +146,14 @@ struct GradientPlan {
         partials_size(whole_lines<T>(slices * problem.offsets * matrix_size)),
         scratch_size(kBatchRows * (gathered_stride + strips.width())),
         bytes((partials_size + threads * scratch_size) * sizeof(T)) {}
+
+  // As many as fit the cache and leave the threads enough tasks. It changes no order of summation.
+  static int64_t offsets_in_a_task(const Problem<T>& problem, int64_t tasks, int64_t width,
+                                   int threads) {
+    const int64_t cached = kTaskBytes / ((problem.in * width + 1) * sizeof(T));
+    const int64_t shared = tasks * problem.offsets / (kTasksPerThread * threads);
+    return std::clamp<int64_t>(std::min(cached, shared), 1, kMaxTaskOffsets);
+  }
 
   // A slice reads at least four times as much as its copy holds. Slices fix the order of summation,
   // so they must not depend on the threads.
@@ -232,13 +247,14 @@ void weight_gradient(Matrix feats, Matrix grad, Links links, Floats out, Bytes w
 
     // A slice's tasks follow one another, so its rows are read from memory once.
     const int strips = plan.strips.count();
-    parallel_tasks(stream, plan.slices * problem.offsets * strips, [&](int64_t task, int worker) {
-      const int64_t matrix = task / strips, begin = matrix / problem.offsets * plan.slice_rows;
-      const Range rows{int(begin), int(std::min(begin + plan.slice_rows, problem.rows))};
-      kernels.weight_gradient(problem, static_cast<const T*>(grad.data), matrix % problem.offsets,
-                              rows, plan.strips[task % strips], plan.gathered_stride,
-                              scratch + worker * plan.scratch_size,
-                              partials + matrix * plan.matrix_size);
+    parallel_tasks(stream, plan.slices * plan.groups * strips, [&](int64_t task, int worker) {
+      const int64_t slice = task / strips / plan.groups, group = task / strips % plan.groups;
+      const Range offsets = part(group, plan.task_offsets, problem.offsets);
+      kernels.weight_gradient(
+          problem, static_cast<const T*>(grad.data), offsets,
+          part(slice, plan.slice_rows, problem.rows), plan.strips[task % strips],
+          plan.gathered_stride, scratch + worker * plan.scratch_size,
+          partials + (slice * problem.offsets + offsets.begin) * plan.matrix_size);
     });
 
     const Array<T> result{static_cast<T*>(out.data), problem.offsets * problem.in, problem.out};

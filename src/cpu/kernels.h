@@ -14,6 +14,7 @@ struct Range {
 
 constexpr int kMaxBlockRows = 2048;  // the most output rows that `convolve` takes at once
 constexpr int kBatchRows = 96;       // the rows that `weight_gradient` gathers at once
+constexpr int kMaxTaskOffsets = 9;   // and the most offsets that it takes
 
 // What a convolution and its weight gradient both read.
 template <class T>
@@ -63,9 +64,9 @@ struct Kernels {
   void (*convolve)(const Problem<T>& problem, const T* weights, const Finish<T>& finish, Range rows,
                    Range channels, T* sums, T* out);
 
-  // Writes some channels of `sums` [in, padded_out]: the share of `rows` in one offset's gradient.
+  // Writes some channels of `sums` [offsets, in, padded_out]: the share of `rows` in the gradient.
   // `scratch` has room for kBatchRows rows of `gathered_stride` and as many of padded channels.
-  void (*weight_gradient)(const Problem<T>& problem, const T* grad, int64_t offset, Range rows,
+  void (*weight_gradient)(const Problem<T>& problem, const T* grad, Range offsets, Range rows,
                           Range channels, int64_t gathered_stride, T* scratch, T* sums);
 
   // Writes a row of `out` for each of `rows`, from those of its entries that lie in `entries`.

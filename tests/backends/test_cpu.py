@@ -156,6 +156,14 @@ def test_convolution_for_any_rows(each_cpu, rows, dtype):
         check_both_kernels(each_cpu, links, rows, (9, 70), dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_convolution_with_offsets_of_unlike_density(each_cpu, dtype):
+    """With one thread, a task of the weight gradient has the most offsets, and the last fewer."""
+    each_cpu.threads = 1
+    density = torch.tensor([0, 1, 0.002, 0.5, 0, 0.1, 0.9]).repeat(3)[:, None]
+    check_both_kernels(each_cpu, random_links(21, 4500, 4500, density), 4500, (9, 20), dtype)
+
+
 def test_convolution_with_no_inputs_gives_the_epilogue(each_cpu):
     check_both_kernels(each_cpu, random_links(2, 0, 9), 0, (4, 6), torch.float32)
 

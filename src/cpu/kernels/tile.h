@@ -73,9 +73,9 @@ struct PlainProduct {
 };
 
 // sums[r][first + c] += the sum over d of rows[r][d * step] * panel[d][c]
-template <int Rows, int Vectors, class Product, class T>
-SC_INLINE void add_tile(const T* const* rows, int64_t step, const T* panel, int64_t depth,
-                        T* const* sums, int64_t first) {
+template <int Rows, int Vectors, class Product, class T, class Inputs, class Outputs>
+SC_INLINE void add_tile(Inputs rows, int64_t step, const T* panel, int64_t depth, Outputs sums,
+                        int64_t first) {
   Vector<T> tile[Rows][Vectors] = {};
 #pragma GCC unroll 4
   for (int64_t d = 0; d < depth; ++d, panel += Vectors * kLanes<T>) {

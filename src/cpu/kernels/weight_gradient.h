@@ -1,6 +1,7 @@
-// One offset's weight gradient over some rows. Here the sum runs over the pairs, so a batch of them
-// is gathered first: the output gradients as a packed matrix, and the features as plain rows whose
-// columns the tiles then walk down. While one batch is multiplied, the next is prefetched.
+// A few offsets' weight gradients over some rows. Here the sum runs over the pairs, so a batch of
+// them is gathered first: the output gradients as a packed matrix, and the features as plain rows
+// whose columns the tiles then walk down. While one batch is multiplied, the next is prefetched.
+// The offsets take turns, so that each finds in cache the rows that the others have read.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -9,14 +10,18 @@
 namespace sparseconv::cpu {
 namespace {
 
-// The output rows that have a neighbour, in order, listed at least two batches ahead.
+// One offset's pairs, in the order of their output rows, listed at least two batches ahead.
 template <int BatchPairs>
-class RowQueue {
+class PairQueue {
  public:
-  RowQueue(const int32_t* sources, Range rows) : sources_(sources), unlisted_(rows) { pop(0); }
+  void open(const int32_t* sources, Range rows) {
+    sources_ = sources, unlisted_ = rows;
+    pop(0);
+  }
 
   int size() const { return end_ - begin_; }
-  int operator[](int i) const { return rows_[begin_ + i]; }
+  int row(int i) const { return rows_[begin_ + i]; }
+  int source(int i) const { return sources_[row(i)]; }
 
   void pop(int count) {
     begin_ += count;
@@ -38,6 +43,16 @@ class RowQueue {
   int begin_ = 0, end_ = 0;
   int32_t rows_[2 * BatchPairs + kRowsAtOnce];
 };
+
+// The queue whose next row is the lowest. It is empty only if all are.
+template <class Queue>
+Queue* hindmost(Queue* queues, int count) {
+  Queue* best = queues;
+  for (Queue* other = queues + 1; other < queues + count; ++other) {
+    if (other->size() && (!best->size() || other->row(0) < best->row(0))) best = other;
+  }
+  return best;
+}
 
 template <class T>
 SC_INLINE void prefetch_row(const T* row, int64_t size) {
@@ -67,8 +82,17 @@ struct Batch {
   }
 };
 
+// Stands for an array of evenly spaced pointers.
+template <class T>
+struct Spaced {
+  T* first;
+  int64_t spacing;
+
+  SC_INLINE T* operator[](int i) const { return first + i * spacing; }
+};
+
 // sums [in, used], with rows `sums_stride` apart, += the batch's product. `between` is called
-// before each of `tiles` parts of the work.
+// before each of `tiles` parts of the work. A panel serves all its tiles while it is in cache.
 template <class T, class Product = PlainProduct>
 struct InRegisters {
   static constexpr int kDepthStep = 1;
@@ -80,15 +104,17 @@ struct InRegisters {
   template <class Between>
   static SC_INLINE void add(const Batch<T>& batch, T* sums, int64_t sums_stride,
                             const Between& between) {
-    for (int64_t done = 0; done < batch.in; done += tile_rows(batch.in - done)) {
-      with_constant<kTileRows>(tile_rows(batch.in - done), [&](auto count) {
-        const T* columns[count.value];
-        T* outputs[count.value];
-        for (int r = 0; r < count.value; ++r) {
-          columns[r] = batch.gathered + done + r, outputs[r] = sums + (done + r) * sums_stride;
+    for (int64_t first = 0; first < batch.used; first += kPanel<T>) {
+      const T* const panel = batch.packed + first * batch.depth;
+      with_constant<kTileVectors>(steps(batch.used - first, kLanes<T>), [&](auto vectors) {
+        for (int64_t done = 0; done < batch.in; done += tile_rows(batch.in - done)) {
+          between(first);
+          with_constant<kTileRows>(tile_rows(batch.in - done), [&](auto rows) {
+            add_tile<rows.value, decltype(vectors)::value, Product>(
+                Spaced<T>{batch.gathered + done, 1}, batch.stride, panel, batch.depth,
+                Spaced<T>{sums + done * sums_stride, sums_stride}, first);
+          });
         }
-        add_product<count.value, Product>(columns, batch.stride, batch.packed, batch.depth,
-                                          padded<T>(batch.used), outputs, between);
       });
     }
   }
@@ -111,38 +137,44 @@ struct OneByOne {
 };
 
 template <class T, class Filler = OneByOne<T>, class Multiplier = InRegisters<T>>
-void weight_gradient(const Problem<T>& problem, const T* grad, int64_t offset, Range rows,
+void weight_gradient(const Problem<T>& problem, const T* grad, Range offsets, Range rows,
                      Range channels, int64_t gathered_stride, T* scratch, T* sums) {
   using Element = typename Filler::Element;
   constexpr int kPairsInARow = sizeof(T) / sizeof(Element), kPairs = kPairsInARow * kBatchRows;
   static_assert(kBatchRows % Multiplier::kDepthStep == 0);
   const int64_t in = problem.in, used = channels.end - channels.begin, width = padded<T>(used);
+  const int count = offsets.end - offsets.begin;
   if (in == 0) return;
   sums += channels.begin;
-  for (int64_t c = 0; c < in; ++c) {
+  for (int64_t c = 0; c < count * in; ++c) {
     __builtin_memset(sums + c * problem.padded_out, 0, width * sizeof(T));
   }
 
-  const int32_t* sources = problem.table + offset * problem.rows;
-  RowQueue<kPairs> queue(sources, rows);
+  PairQueue<kPairs> queues[kMaxTaskOffsets];
+  for (int k = 0; k < count; ++k) {
+    queues[k].open(problem.table + (offsets.begin + k) * problem.rows, rows);
+  }
+  PairQueue<kPairs>* queue = hindmost(queues, count);
   const auto feats_of = [&](int pair) {
-    return reinterpret_cast<const Element*>(problem.feats) + sources[queue[pair]] * in;
+    return reinterpret_cast<const Element*>(problem.feats) + queue->source(pair) * in;
   };
   const auto grad_of = [&](int pair) {
-    return reinterpret_cast<const Element*>(grad) + queue[pair] * problem.out + channels.begin;
+    return reinterpret_cast<const Element*>(grad) + queue->row(pair) * problem.out + channels.begin;
   };
   const int64_t prefetches_per_tile = steps(kPairs, Multiplier::tiles(in, width));
-  while (const int pairs = int(least(kPairs, queue.size()))) {
+  while (const int pairs = int(least(kPairs, queue->size()))) {
     const int64_t depth =
         steps(pairs, kPairsInARow * Multiplier::kDepthStep) * Multiplier::kDepthStep;
     const Batch<T> batch{
         scratch, scratch + kBatchRows * gathered_stride, gathered_stride, depth, in, used};
+    T* const own = sums + (queue - queues) * in * problem.padded_out;
     Filler::fill(batch, pairs, feats_of, grad_of);
-    queue.pop(pairs);
+    queue->pop(pairs);
+    queue = hindmost(queues, count);
 
-    const int64_t upcoming = least(kPairs, queue.size());
+    const int64_t upcoming = least(kPairs, queue->size());
     int next = 0;
-    Multiplier::add(batch, sums, problem.padded_out, [&](int64_t) {
+    Multiplier::add(batch, own, problem.padded_out, [&](int64_t) {
       for (const int64_t stop = least(next + prefetches_per_tile, upcoming); next < stop; ++next) {
         prefetch_row(feats_of(next), in);
         prefetch_row(grad_of(next), used);
