@@ -12,6 +12,7 @@ from sparseconv.backends.native import Native
 class CpuNorm(FusedNorm):
     def __init__(self, backend: Native) -> None:
         self._core, self._stream, self._empty = backend.core, backend.stream, backend.empty
+        self._operand = backend.operand
 
     def forward(
         self,
@@ -23,7 +24,7 @@ class CpuNorm(FusedNorm):
         relu: bool,
     ) -> tuple[Tensor, Tensor]:
         (rows, channels), dtype = feats.shape, feats.dtype
-        x, weight, bias, residual = _operands(dtype, feats, norm.weight, norm.bias, residual)
+        x, weight, bias, residual = self._operands(dtype, feats, norm.weight, norm.bias, residual)
         out, statistics = (
             self._empty(rows, channels, dtype=dtype),
             self._empty(5, channels, dtype=dtype),
@@ -57,12 +58,11 @@ class CpuNorm(FusedNorm):
             self._empty(2, shape[1], dtype=dtype),
         )
         gated = None if out is None else self._empty(*shape, dtype=dtype)
-        operands = _operands(dtype, feats, out, statistics, grad)
+        operands = self._operands(dtype, feats, out, statistics, grad)
         self._core.batch_norm_backward(
             *operands, relu, for_feats, for_affine, gated, self._stream()
         )
         return for_feats, for_affine[0], for_affine[1], grad if gated is None else gated
 
-
-def _operands(dtype: torch.dtype, *tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.to(dtype).contiguous() for tensor in tensors]
+    def _operands(self, dtype: torch.dtype, *tensors: Tensor | None) -> list[Tensor | None]:
+        return [None if tensor is None else self._operand(tensor.to(dtype)) for tensor in tensors]
