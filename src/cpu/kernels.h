@@ -13,7 +13,7 @@ struct Range {
 };
 
 constexpr int kMaxBlockRows = 2048;  // the most output rows that `convolve` takes at once
-constexpr int kBatchRows = 96;       // the rows that `weight_gradient` gathers at once
+constexpr int kBatchRows = 96;       // the most rows that `weight_gradient` copies at once
 constexpr int kMaxTaskOffsets = 9;   // and the most offsets that it takes
 
 // What a convolution and its weight gradient both read.

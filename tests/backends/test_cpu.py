@@ -25,10 +25,13 @@ CHANNELS = [
     (13, 40),
     (32, 49),
     (20, 96),
+    (29, 16),
+    (250, 240),
     (300, 275),
     (0, 3),
     (3, 0),
 ]
+RAGGED_AND_WHOLE = 70, 80  # the weight gradient copies rows unless they are whole vectors
 
 
 class OwnThreads(Cpu):
@@ -153,7 +156,8 @@ def test_convolution_for_any_channels(each_cpu, channels, dtype):
 def test_convolution_for_any_rows(each_cpu, rows, dtype):
     for density in (0.3, 1):
         links = random_links(2, rows, rows, density)
-        check_both_kernels(each_cpu, links, rows, (9, 70), dtype)
+        for channels in RAGGED_AND_WHOLE:
+            check_both_kernels(each_cpu, links, rows, (9, channels), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -161,7 +165,9 @@ def test_convolution_with_offsets_of_unlike_density(each_cpu, dtype):
     """With one thread, a task of the weight gradient has the most offsets, and the last fewer."""
     each_cpu.threads = 1
     density = torch.tensor([0, 1, 0.002, 0.5, 0, 0.1, 0.9]).repeat(3)[:, None]
-    check_both_kernels(each_cpu, random_links(21, 4500, 4500, density), 4500, (9, 20), dtype)
+    for channels in RAGGED_AND_WHOLE:
+        links = random_links(21, 4500, 4500, density)
+        check_both_kernels(each_cpu, links, 4500, (9, channels), dtype)
 
 
 def test_convolution_with_no_inputs_gives_the_epilogue(each_cpu):
@@ -262,10 +268,11 @@ def test_rows_past_two_to_the_31_elements_are_read(each_cpu, tmp_path):
     assert torch.equal(each_cpu.row_argmax(pattern, feats) == rows - 1, last > 0)
 
 
-def test_bits_do_not_depend_on_the_threads(each_cpu):
+@pytest.mark.parametrize("out", RAGGED_AND_WHOLE)
+def test_bits_do_not_depend_on_the_threads(each_cpu, out):
     links, pattern = random_links(5, 5000, 5000), random_pattern([3, 6000, 0, 2500], 5000)
-    feats, grad, weight = torch.randn(5000, 19), torch.randn(5000, 70), torch.randn(5, 19, 70)
-    epilogue, values = random_epilogue(5000, 70, torch.float32), torch.randn(len(pattern.rows))
+    feats, grad, weight = torch.randn(5000, 19), torch.randn(5000, out), torch.randn(5, 19, out)
+    epilogue, values = random_epilogue(5000, out, torch.float32), torch.randn(len(pattern.rows))
 
     def results(count):
         each_cpu.threads = count

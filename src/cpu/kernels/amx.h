@@ -2,8 +2,8 @@
 // only, so a group of rows is gathered first, and its products are added to their sums afterwards.
 #pragma once
 
+#include "cpu/kernels/batches.h"
 #include "cpu/kernels/tile.h"
-#include "cpu/kernels/weight_gradient.h"
 
 namespace sparseconv::cpu {
 namespace {

@@ -13,9 +13,9 @@
 namespace sparseconv::cpu {
 namespace {
 
-// Fills a batch with two pairs to a row: each float holds one channel of both. Rows past the last
+// Copies two pairs to each row of a batch: each float holds one channel of both. Rows past the last
 // pair are zeros in both operands, since a stale NaN would survive a product with zero.
-struct TwoByTwo {
+struct TwoByTwo : Batch<float> {
   using Element = uint16_t;
   typedef uint16_t Narrow __attribute__((vector_size(kVectorBytes / 2)));
   typedef uint32_t Wide __attribute__((vector_size(kVectorBytes)));
@@ -40,14 +40,12 @@ struct TwoByTwo {
   }
 
   template <class Feats, class Grad>
-  static SC_INLINE void fill(const Batch<float>& batch, int pairs, const Feats& feats,
-                             const Grad& grad) {
+  SC_INLINE void fill(int pairs, const Feats& feats, const Grad& grad) {
     const auto row = [&](const auto& of, int pair) { return pair < pairs ? of(pair) : nullptr; };
-    for (int d = 0; d < batch.depth; ++d) {
-      interleave(row(feats, 2 * d), row(feats, 2 * d + 1), 0, batch.in,
-                 batch.gathered + d * batch.stride);
+    for (int d = 0; d < depth; ++d) {
+      interleave(row(feats, 2 * d), row(feats, 2 * d + 1), 0, in, gathered + d * stride);
       const Element *low = row(grad, 2 * d), *high = row(grad, 2 * d + 1);
-      batch.for_panels(d, [&](int64_t first, int64_t size, float* to) {
+      for_panels(d, [&](int64_t first, int64_t size, float* to) {
         interleave(low, high, first, size, to);
       });
     }
@@ -66,11 +64,11 @@ struct PairProduct {
 
 #ifdef __AMX_BF16__
 constexpr Bfloat16Kernels amx{2 * kSide, with_tiles<convolve<float, add_offset_in_tiles>>,
-                              with_tiles<weight_gradient<float, TwoByTwo, InTiles>>};
+                              with_tiles<weight_gradient_by<float, TwoByTwo, InTiles>>};
 #else
 constexpr Bfloat16Kernels avx512bf16{
     2, convolve<float, add_offset<float, PairProduct>>,
-    weight_gradient<float, TwoByTwo, InRegisters<float, PairProduct>>};
+    weight_gradient_by<float, TwoByTwo, InRegisters<float, PairProduct>>};
 #endif
 
 }  // namespace sparseconv::cpu

@@ -47,7 +47,7 @@ void add_offset(const T* feats, int64_t in, const int32_t* sources, const int32_
     const int size = tile_rows(count - done);
     advance(done += size);
     with_constant<kTileRows>(size, [&](auto rows) {
-      add_product<rows.value, Product>(inputs, 1, weights, in, width, outputs, prefetch);
+      add_product<rows.value, Product>(inputs, weights, in, width, outputs, prefetch);
     });
   }
 }

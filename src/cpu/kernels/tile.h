@@ -72,26 +72,25 @@ struct PlainProduct {
   }
 };
 
-// sums[r][first + c] += the sum over d of rows[r][d * step] * panel[d][c]
-template <int Rows, int Vectors, class Product, class T, class Inputs, class Outputs>
-SC_INLINE void add_tile(Inputs rows, int64_t step, const T* panel, int64_t depth, Outputs sums,
-                        int64_t first) {
+// sums(r)[c] += the sum over d of left(r, d) * right(d)[c]
+template <class T, int Rows, int Vectors, class Product, class Left, class Right, class Sums>
+SC_INLINE void add_tile(int64_t depth, const Left& left, const Right& right, const Sums& sums) {
   Vector<T> tile[Rows][Vectors] = {};
 #pragma GCC unroll 4
-  for (int64_t d = 0; d < depth; ++d, panel += Vectors * kLanes<T>) {
-    Vector<T> right[Vectors];
+  for (int64_t d = 0; d < depth; ++d) {
+    Vector<T> row[Vectors];
     SC_UNROLL
-    for (int v = 0; v < Vectors; ++v) right[v] = load(panel + v * kLanes<T>);
+    for (int v = 0; v < Vectors; ++v) row[v] = load(right(d) + v * kLanes<T>);
     SC_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const T left = rows[r][d * step];
+      const T factor = left(r, d);
       SC_UNROLL
-      for (int v = 0; v < Vectors; ++v) tile[r][v] = Product::add(left, right[v], tile[r][v]);
+      for (int v = 0; v < Vectors; ++v) tile[r][v] = Product::add(factor, row[v], tile[r][v]);
     }
   }
   SC_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    T* const to = sums[r] + first;
+    T* const to = sums(r);
     SC_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       store(to + v * kLanes<T>, load(to + v * kLanes<T>) + tile[r][v]);
@@ -102,13 +101,16 @@ SC_INLINE void add_tile(Inputs rows, int64_t step, const T* panel, int64_t depth
 // `add_tile` across a packed matrix [depth, width], padding included. `between(first)` is called
 // before each panel: prefetches that are spread out like this hide behind the arithmetic.
 template <int Rows, class Product = PlainProduct, class T, class Between>
-SC_INLINE void add_product(const T* const* rows, int64_t step, const T* packed, int64_t depth,
-                           int64_t width, T* const* sums, const Between& between) {
+SC_INLINE void add_product(const T* const* rows, const T* packed, int64_t depth, int64_t width,
+                           T* const* sums, const Between& between) {
   for (int64_t first = 0; first < width; first += kPanel<T>) {
     between(first);
     with_constant<kTileVectors>((width - first) / kLanes<T>, [&](auto vectors) {
-      add_tile<Rows, vectors.value, Product>(rows, step, packed + first * depth, depth, sums,
-                                             first);
+      constexpr int kWidth = vectors.value * kLanes<T>;
+      add_tile<T, Rows, vectors.value, Product>(
+          depth, [=](int r, int64_t d) { return rows[r][d]; },
+          [=](int64_t d) { return packed + first * depth + d * kWidth; },
+          [=](int r) { return sums[r] + first; });
     });
   }
 }

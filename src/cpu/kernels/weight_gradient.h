@@ -1,10 +1,10 @@
-// A few offsets' weight gradients over some rows. Here the sum runs over the pairs, so a batch of
-// them is gathered first: the output gradients as a packed matrix, and the features as plain rows
-// whose columns the tiles then walk down. While one batch is multiplied, the next is prefetched.
+// A few offsets' weight gradients over some rows. Here the sum runs over the pairs, so the tiles
+// walk down the columns of a batch of them. While one batch is multiplied, the next is prefetched.
 // The offsets take turns, so that each finds in cache the rows that the others have read.
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/kernels/batches.h"
 #include "cpu/kernels/tile.h"
 
 namespace sparseconv::cpu {
@@ -59,40 +59,8 @@ SC_INLINE void prefetch_row(const T* row, int64_t size) {
   for (int64_t c = 0; c < size; c += kLine<T>) __builtin_prefetch(row + c, 0, 2);
 }
 
-template <class T>
-SC_INLINE void copy_row(const T* from, int64_t size, T* to) {
-  int64_t c = 0;
-  for (; c + kLanes<T> <= size; c += kLanes<T>) store(to + c, load(from + c));
-  for (; c < size; ++c) to[c] = from[c];
-}
-
-// The operands of one product, with a row for each step of its sum.
-template <class T>
-struct Batch {
-  T *gathered, *packed;  // [depth, in] with rows `stride` apart, and packed [depth, used]
-  int64_t stride, depth, in, used;
-
-  // Calls `write(first, size, to)` for each panel's part of row `d` of the packed matrix.
-  template <class Write>
-  SC_INLINE void for_panels(int64_t d, const Write& write) const {
-    for (int64_t first = 0; first < used; first += kPanel<T>) {
-      const int64_t size = least(kPanel<T>, used - first);
-      write(first, size, packed + first * depth + d * padded<T>(size));
-    }
-  }
-};
-
-// Stands for an array of evenly spaced pointers.
-template <class T>
-struct Spaced {
-  T* first;
-  int64_t spacing;
-
-  SC_INLINE T* operator[](int i) const { return first + i * spacing; }
-};
-
-// sums [in, used], with rows `sums_stride` apart, += the batch's product. `between` is called
-// before each of `tiles` parts of the work. A panel serves all its tiles while it is in cache.
+// A multiplier adds a batch's product to `sums` [in, used], whose rows are `sums_stride` apart. It
+// calls `between` before each of `tiles` parts of the work.
 template <class T, class Product = PlainProduct>
 struct InRegisters {
   static constexpr int kDepthStep = 1;
@@ -101,18 +69,20 @@ struct InRegisters {
     return steps(in, kTileRows) * steps(width, kPanel<T>);
   }
 
-  template <class Between>
-  static SC_INLINE void add(const Batch<T>& batch, T* sums, int64_t sums_stride,
+  // A panel serves all its tiles while it is in cache.
+  template <class Operands, class Between>
+  static SC_INLINE void add(const Operands& batch, T* sums, int64_t sums_stride,
                             const Between& between) {
     for (int64_t first = 0; first < batch.used; first += kPanel<T>) {
-      const T* const panel = batch.packed + first * batch.depth;
       with_constant<kTileVectors>(steps(batch.used - first, kLanes<T>), [&](auto vectors) {
+        constexpr int kVectors = vectors.value;
         for (int64_t done = 0; done < batch.in; done += tile_rows(batch.in - done)) {
           between(first);
           with_constant<kTileRows>(tile_rows(batch.in - done), [&](auto rows) {
-            add_tile<rows.value, decltype(vectors)::value, Product>(
-                Spaced<T>{batch.gathered + done, 1}, batch.stride, panel, batch.depth,
-                Spaced<T>{sums + done * sums_stride, sums_stride}, first);
+            add_tile<T, rows.value, kVectors, Product>(
+                batch.depth, [&](int r, int64_t d) { return batch.left(d, done)[r]; },
+                [&](int64_t d) { return batch.right(d, first, kVectors * kLanes<T>); },
+                [&](int r) { return sums + (done + r) * sums_stride + first; });
           });
         }
       });
@@ -120,28 +90,12 @@ struct InRegisters {
   }
 };
 
-// Fills a batch with one pair to a row.
-template <class T>
-struct OneByOne {
-  using Element = T;
-
-  template <class Feats, class Grad>
-  static SC_INLINE void fill(const Batch<T>& batch, int, const Feats& feats, const Grad& grad) {
-    for (int d = 0; d < batch.depth; ++d) {
-      copy_row(feats(d), batch.in, batch.gathered + d * batch.stride);
-      batch.for_panels(d, [from = grad(d)](int64_t first, int64_t size, T* to) {
-        pack_row(from + first, 1, size, to);
-      });
-    }
-  }
-};
-
-template <class T, class Filler = OneByOne<T>, class Multiplier = InRegisters<T>>
-void weight_gradient(const Problem<T>& problem, const T* grad, Range offsets, Range rows,
-                     Range channels, int64_t gathered_stride, T* scratch, T* sums) {
-  using Element = typename Filler::Element;
-  constexpr int kPairsInARow = sizeof(T) / sizeof(Element), kPairs = kPairsInARow * kBatchRows;
-  static_assert(kBatchRows % Multiplier::kDepthStep == 0);
+template <class T, class Operands, class Multiplier = InRegisters<T>>
+void weight_gradient_by(const Problem<T>& problem, const T* grad, Range offsets, Range rows,
+                        Range channels, int64_t gathered_stride, T* scratch, T* sums) {
+  using Element = typename Operands::Element;
+  constexpr int kPairsInARow = sizeof(T) / sizeof(Element), kPairs = kPairsInARow * Operands::kRows;
+  static_assert(Operands::kRows % Multiplier::kDepthStep == 0);
   const int64_t in = problem.in, used = channels.end - channels.begin, width = padded<T>(used);
   const int count = offsets.end - offsets.begin;
   if (in == 0) return;
@@ -161,14 +115,15 @@ void weight_gradient(const Problem<T>& problem, const T* grad, Range offsets, Ra
   const auto grad_of = [&](int pair) {
     return reinterpret_cast<const Element*>(grad) + queue->row(pair) * problem.out + channels.begin;
   };
+
+  Operands batch;
+  batch.in = in, batch.used = used;
+  batch.open(scratch, gathered_stride);
   const int64_t prefetches_per_tile = steps(kPairs, Multiplier::tiles(in, width));
   while (const int pairs = int(least(kPairs, queue->size()))) {
-    const int64_t depth =
-        steps(pairs, kPairsInARow * Multiplier::kDepthStep) * Multiplier::kDepthStep;
-    const Batch<T> batch{
-        scratch, scratch + kBatchRows * gathered_stride, gathered_stride, depth, in, used};
     T* const own = sums + (queue - queues) * in * problem.padded_out;
-    Filler::fill(batch, pairs, feats_of, grad_of);
+    batch.depth = steps(pairs, kPairsInARow * Multiplier::kDepthStep) * Multiplier::kDepthStep;
+    batch.fill(pairs, feats_of, grad_of);
     queue->pop(pairs);
     queue = hindmost(queues, count);
 
@@ -181,6 +136,14 @@ void weight_gradient(const Problem<T>& problem, const T* grad, Range offsets, Ra
       }
     });
   }
+}
+
+template <class T>
+void weight_gradient(const Problem<T>& problem, const T* grad, Range offsets, Range rows,
+                     Range channels, int64_t gathered_stride, T* scratch, T* sums) {
+  const auto run = InPlace<T>::suits(problem) ? weight_gradient_by<T, InPlace<T>>
+                                              : weight_gradient_by<T, OneByOne<T>>;
+  run(problem, grad, offsets, rows, channels, gathered_stride, scratch, sums);
 }
 
 }  // namespace
