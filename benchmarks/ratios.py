@@ -63,7 +63,7 @@ def main(path: str) -> int:
             missed += not reached
             verdict = "ok" if reached else f"MISSED (least {min(ratios):.2f}x)"
             title = f"{ours:21}{row.format(scene, '*'):30}{figure:8}"
-            print(f"{title}{value:6.2f}x {other:11}reach {reach:<5.3g}aim {aim:<4}{verdict}")
+            print(f"{title}{value:6.2f}x {other:11}reach {reach:<6.3g}aim {aim:<4}{verdict}")
     print(f"{missed} of {len(bars) * len(scenes)} bars missed")
     return 1 if missed else 0
 
