@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
@@ -43,7 +43,7 @@ def optimize_for_inference(
         raise TypeError(f"optimize_for_inference: dtype must be a float type, got {dtype}")
     if max_voxels is not None:
         _checks.positive("max_voxels", max_voxels)
-    model = copy.deepcopy(model).eval().requires_grad_(False)
+    model = _copy_of(model).eval().requires_grad_(False)
     model.zero_grad()
     for module in model.modules():
         if type(module) in (nn.SyncBatchNorm, SyncBatchNorm1d):  # in eval mode, a plain one
@@ -51,8 +51,15 @@ def optimize_for_inference(
     return Optimized(model if dtype is None else model.to(dtype), dtype, max_voxels)
 
 
+def _copy_of(model: nn.Module) -> nn.Module:
+    """`copy.deepcopy` alone refuses a computed tensor, such as the weight of a pruned layer."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
 class Optimized(nn.Module):
-    """The copy is no submodule, so nothing can train it or load into it behind the caches."""
+    """The copy is no submodule, so nothing can change its weights behind the caches."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None, max_voxels: int | None) -> None:
         super().__init__()
@@ -77,6 +84,29 @@ class Optimized(nn.Module):
         self._settings[0]._apply(fn)
         self._reset()
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        with self._lock:
+            destination.update(copy.deepcopy(self._settings[0].state_dict(prefix=prefix)))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        with self._lock:
+            try:
+                missing, unexpected = self._settings[0].load_state_dict(own, strict=False)
+            finally:  # a wrong shape raises after the other weights are loaded
+                self._reset()
+        missing_keys += [prefix + key for key in missing]
+        unexpected_keys += [prefix + key for key in unexpected]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Optimized, self._settings

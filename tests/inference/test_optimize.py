@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import sparseconv as sc
 from sparseconv.inference import _plan
@@ -118,6 +119,29 @@ def test_the_model_is_untouched_and_the_copy_its_own(device):
     torch.nn.init.zeros_(net.stem.conv.weight)
     for other in (fast.train(), copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert torch.equal(other(x).features, first)
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, torch.nn.Sequential], ids=["alone", "inside"])
+def test_state_dicts_pass_between_it_and_the_model(device, wrap):
+    old, new, third = (trained(sc.models.MinkUNet(3, 5, SMALL), device) for _ in range(3))
+    fast, x = wrap(sc.optimize_for_inference(old)), scan(200, device)
+    fast(x), fast(x)
+    fast.load_state_dict(wrap(new).state_dict())
+    assert_near(fast(x).features, new(x).features, 1e-5)
+
+    state = fast.state_dict()
+    wrap(third).load_state_dict(state)
+    assert torch.equal(third(x).features, new(x).features)
+    key = next(iter(state))
+    state.pop(key).zero_()
+    assert fast.load_state_dict(state | {key + "s": 0}, strict=False) == ([key], [key + "s"])
+    assert_near(fast(x).features, new(x).features, 1e-5)
+
+
+def test_a_pruned_model(device):
+    net, x = trained(sc.models.MinkUNet(3, 5, SMALL), device), scan(200, device)
+    prune.l1_unstructured(net.downs[1].conv, "weight", 0.5)
+    assert_near(sc.optimize_for_inference(net)(x).features, net(x).features, 1e-5)
 
 
 def test_hooks_see_real_values(device):

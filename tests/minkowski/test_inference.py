@@ -35,6 +35,16 @@ def test_a_u_net_becomes_the_plan_of_our_own(device, monkeypatch):
     assert len(Plan(first).units) == len(Plan(ours).units)
 
 
+def test_loaded_weights_reach_the_native_layers(device):
+    old, new = (randomised(networks.MinkUNet(3, 4, networks.small_variant())) for _ in range(2))
+    for parameter in new.parameters():
+        parameter.data += 0.1 * torch.rand_like(parameter)
+    fast, x = sc.optimize_for_inference(old.to(device)), minkowski(cloud(300, 3, device))
+    fast(x)
+    fast.load_state_dict(new.state_dict())
+    assert_near(fast(x).F, new.to(device).eval()(x).F, 1e-5)
+
+
 class Custom(nn.Module):
     def __init__(self, middle):
         super().__init__()
