@@ -94,7 +94,7 @@ def _fused_series(
 ) -> SparseTensor | None:
     prepared, operands = [], []
     for unit in units:
-        if type(unit) is not ConvNormAct or hooked(unit) or "forward" in unit.__dict__:
+        if type(unit) is not ConvNormAct or hooked(unit):
             return None
         parts: Any = unit._modules
         conv, norm = parts["conv"], parts["norm"]

@@ -153,6 +153,22 @@ def test_hooks_on_the_parts_still_run(device, part, training):
     assert calls == [part]
 
 
+@pytest.mark.parametrize("part", ["conv", "norm", "norm.bn"])
+def test_a_forward_that_is_set_on_a_part_runs(device, part):
+    unit, x, calls = sc.nn.ConvNormAct(3, 4, 3).to(device), cloud(30, 3, device), []
+    module, want = unit.get_submodule(part), unit(x).features
+    module.forward = lambda *args: calls.append(part) or type(module).forward(module, *args)
+    assert_near(unit(x).features, want, 1e-5)
+    assert calls == [part]
+
+
+def test_a_backward_pre_hook_on_the_norm_runs(device):
+    unit = sc.nn.ConvNormAct(3, 4, 3).to(device)
+    unit.norm.bn.register_full_backward_pre_hook(lambda _, grads: (0 * grads[0],))
+    unit(cloud(30, 3, device)).features.square().sum().backward()
+    assert not unit.conv.weight.grad.any()
+
+
 def test_a_wrong_residual_is_named():
     unit, x = sc.nn.ConvNormAct(3, 4, 3), cloud(30, 3)
     with pytest.raises(ValueError, match="4 channels, the residual 3"):
