@@ -38,6 +38,7 @@ class _Store:
 
     def maps_to(self, other: _Store, stride: tuple[int, ...]) -> _Maps:
         """The maps to ``other``, whose tensor stride is ``stride``."""
+        _refuse_constants(self, other)
         if other is self:
             return self.maps.setdefault(None, {})
         if self.derived.get(stride) is other:
@@ -47,6 +48,19 @@ class _Store:
         if self.foreign_maps is None:
             self.foreign_maps = WeakKeyDictionary()
         return self.foreign_maps.setdefault(other, {})
+
+
+def _refuse_constants(*stores: _Store) -> None:
+    """An export must neither take a real grid's caches, nor leave its stand-ins in them."""
+    if (
+        torch.compiler.is_exporting()
+        and not torch.compiler.is_dynamo_compiling()
+        and any(type(store.sites.coords) is Tensor for store in stores)
+    ):
+        raise RuntimeError(
+            "torch.export would freeze this cloud's sites and kernel maps into the graph; pass "
+            "the cloud as an input, or make it inside the model from a buffer of coordinates"
+        )
 
 
 class Grid:
@@ -177,6 +191,7 @@ class Grid:
         stride = self._coarser(factor)
         if stride == self._stride:
             return self
+        _refuse_constants(self._store)
         store = self._store.derived.get(stride)
         if store is None:
             sites = self._store.sites
@@ -187,6 +202,7 @@ class Grid:
     def _halve_ahead(self, levels: int) -> None:
         strides = [self._coarser((2 << level,) * len(self._stride)) for level in range(levels)]
         store = self._store
+        _refuse_constants(store)
         if strides[0] not in store.derived:
             made = backends.select(self.coords).pyramid(store.sites, strides)
             for stride, sites in zip(strides, made, strict=True):
@@ -201,6 +217,7 @@ class Grid:
 
     def _expanded(self, window: Window, stride: tuple[int, ...], transposed: bool) -> Grid:
         """Every site at ``stride`` that a dense layer would reach from these."""
+        _refuse_constants(self._store)
         key = window, stride, transposed
         store = self._store.derived.get(key)
         if store is None:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.optim import swa_utils
 from torch.utils import _pytree
@@ -86,6 +87,31 @@ def test_forward_mode_derivatives_are_refused_and_not_dropped(device, grad):
             dual = x.with_features(forward_ad.make_dual(x.features, x.features + 1))
             with pytest.raises(NotImplementedError, match="no forward-mode"):
                 layer(dual)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev])
+def test_function_transforms_are_refused_by_name(device, transform):
+    layer, x = sc.nn.Conv3d(3, 3, 3).to(device), cloud(50, 3, device)
+    want = layer(sc.SparseTensor(x.features, x.coords)).features
+    with pytest.raises(RuntimeError, match=r"torch\.func|functorch"):
+        transform(lambda features: layer(x.with_features(features)).features.sum())(x.features)
+    assert torch.equal(layer(x).features, want)
+
+
+def test_fake_tensors_are_refused_and_leave_no_trace(device):
+    layer, x = sc.nn.Conv3d(3, 3, (1, 7, 2)).to(device), cloud(50, 3, device)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(RuntimeError, match="no values"):
+        layer(x)
+    with sc.options(backend="portable"):
+        want = layer(sc.SparseTensor(x.features, x.coords)).features
+    assert_near(layer(x).features, want, 1e-5)
+
+
+def test_a_weight_whose_storage_was_freed_is_refused():
+    layer, x = sc.nn.Conv3d(8, 8, 3), cloud(50, 8)
+    layer.weight.untyped_storage().resize_(0)
+    with sc.options(backend="cpu"), pytest.raises(RuntimeError, match="storage was freed"):
+        layer(x)
 
 
 def test_distributed_data_parallel(device, monkeypatch):

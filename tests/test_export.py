@@ -29,6 +29,41 @@ def test_an_exported_network_runs_on_another_cloud(device, tmp_path):
         run(other.features, other.coords // 2)
 
 
+class OnOneCloud(torch.nn.Module):
+    def __init__(self, layer, x, from_buffer):
+        super().__init__()
+        self.layer, self.coords = layer, torch.nn.Buffer(x.coords)
+        self.sites = lambda: self.coords if from_buffer else x.grid
+
+    def forward(self, features):
+        return self.layer(sc.SparseTensor(features, self.sites())).features
+
+
+@pytest.mark.parametrize("has_maps", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sc.nn.Conv3d(3, 4, 3),
+        lambda: sc.nn.Conv3d(3, 4, 3, expand=True),
+        lambda: sc.nn.AvgPool3d(2),
+        lambda: sc.models.MinkUNet(3, 2, "MinkUNetTiny"),
+    ],
+    ids=["conv", "expanding", "pool", "u-net"],
+)
+def test_a_cloud_that_is_no_input_is_refused_and_unharmed(device, make, has_maps):
+    layer, x = make().to(device).eval(), cloud(100, 3, device)
+    want = layer(x if has_maps else sc.SparseTensor(x.features, x.coords)).features
+    with pytest.raises(RuntimeError, match=r"would freeze.*as an input"):
+        torch.export.export(OnOneCloud(layer, x, False), (x.features,))
+    assert torch.equal(layer(x).features, want)
+
+
+def test_a_model_may_hold_its_coordinates_as_a_buffer(device):
+    layer, x = sc.nn.Conv3d(3, 4, 3, 2).to(device), cloud(100, 3, device)
+    run = torch.export.export(OnOneCloud(layer, x, True), (x.features,)).module()
+    assert_near(run(x.features), layer(x).features, 1e-5)
+
+
 def test_sparse_tensors_cross_the_graph_s_boundary(device):
     variant = sc.models.Variant((4, 8, 8, 4), (1, 1, 1, 1), stem=4, stem_size=3)
     net, x = sc.models.MinkUNet(3, 2, variant).to(device).eval(), cloud(100, 3, device)

@@ -16,7 +16,7 @@ from sparseconv.backends.portable import Portable
 from sparseconv.backends.traced import Traced
 
 _PORTABLE = Portable()
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
+_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _REMEDY = {
     "cpu": "Reinstall sparseconv with a C++ compiler on the PATH",
     "cuda": "Reinstall sparseconv with nvcc on the PATH, or with SPARSECONV_CUDA=wheels set",
@@ -28,11 +28,8 @@ def select(tensor: Tensor) -> Backend:
     """The back end for work on ``tensor``, under the current `options`."""
     if torch.compiler.is_compiling():
         return _TRACED
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None:
-        raise RuntimeError(
-            "torch.jit.trace and make_fx would freeze this cloud's sites and kernel maps into the "
-            "graph; use torch.export or torch.compile"
-        )
+    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        _refuse_tracers()
     if forward_ad._current_level >= 0:  # a native kernel would drop the tangents without a word
         raise NotImplementedError("sparseconv has no forward-mode derivatives; use reverse mode")
     wanted = chosen["backend"]
@@ -46,6 +43,19 @@ def select(tensor: Tensor) -> Backend:
 
 
 _TRACED = Traced(select)
+
+
+def _refuse_tracers() -> None:
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None:
+        raise RuntimeError(
+            "torch.jit.trace and make_fx would freeze this cloud's sites and kernel maps into the "
+            "graph; use torch.export or torch.compile"
+        )
+    if torch._C._get_dispatch_mode(_FAKE) is not None:
+        raise RuntimeError(
+            "the sizes of sparse results depend on coordinates, which have no values under "
+            "FakeTensorMode; use torch.export or torch.compile"
+        )
 
 
 def _name(device: torch.device) -> str:

@@ -6,6 +6,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <stdexcept>
 
 #include "common/types.h"
 
@@ -29,10 +30,21 @@ inline py::object owned(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// A fake tensor, or one whose storage was freed, has elements at a null address.
 template <class T = void>
 T* address(py::handle tensor) {
   if (tensor.is_none()) return nullptr;
-  return static_cast<T*>(PyLong_AsVoidPtr(SC_CALL(tensor, "data_ptr").ptr()));
+  constexpr char kNoMemory[] =
+      "sparseconv's kernels got a tensor that has no memory. Its storage was freed, or it is a "
+      "stand-in, as inside torch.func's transforms: use torch.autograd, or a loop, in their place";
+  PyObject* number = PyObject_CallMethodNoArgs(tensor.ptr(), SC_NAME("data_ptr"));
+  if (!number) {
+    if (PyErr_ExceptionMatches(PyExc_RuntimeError)) py::raise_from(PyExc_RuntimeError, kNoMemory);
+    throw py::error_already_set();
+  }
+  void* data = PyLong_AsVoidPtr(owned(number).ptr());
+  if (!data && py::cast<int64_t>(SC_CALL(tensor, "numel"))) throw std::runtime_error(kNoMemory);
+  return static_cast<T*>(data);
 }
 
 template <size_t N>
