@@ -280,8 +280,23 @@ def finer_stride(op: str, stride: tuple[int, ...], factor: tuple[int, ...]) -> t
 def _restore(
     coords: Tensor, stride: tuple[int, ...], batch_size: int | None, parent: Grid | None
 ) -> Grid:
-    """Pickles name this function, so it keeps its name and arguments."""
-    return Grid._of(Sites(coords), stride, batch_size, parent)
+    """Pickles name this function, so it keeps its name and arguments.
+
+    `torch.load` calls it for any file, so it checks all that keeps a kernel inside its buffers.
+    """
+    _checks.integer_coords(coords)
+    coords = coords.int().contiguous()
+    stride = _checks.per_axis("stride", stride, coords.shape[1] - 1)
+    if parent is not None and (not isinstance(parent, Grid) or len(parent.stride) != len(stride)):
+        raise ValueError(f"a stored grid of {len(stride)} axes cannot have the parent {parent!r}")
+    grid = Grid._of(Sites(coords), stride, batch_size, parent)
+    if len(coords) and not coords.is_meta:
+        least, most = map(int, coords[:, 0].aminmax())
+        if least < 0 or most >= grid.batch_size:
+            raise ValueError(
+                f"a stored grid of {grid.batch_size} samples has batch indices {least} to {most}"
+            )
+    return grid
 
 
 def _flatten(grid: Grid) -> tuple[list[Any], Any]:
@@ -292,7 +307,7 @@ def _flatten(grid: Grid) -> tuple[list[Any], Any]:
     batch_size = grid._batch_size
     if not isinstance(batch_size, int) or (
         type(grid.coords) is Tensor
-        and batch_size == _restore(grid.coords, (), None, None).batch_size
+        and batch_size == Grid._of(Sites(grid.coords), (), None).batch_size
     ):
         batch_size = None
     parents = [] if grid.parent is None else [grid.parent]
@@ -301,7 +316,7 @@ def _flatten(grid: Grid) -> tuple[list[Any], Any]:
 
 def _unflatten(children: Any, context: Any) -> Grid:
     coords, *parents = children
-    return _restore(coords, tuple(context[0]), context[1], parents[0] if parents else None)
+    return Grid._of(Sites(coords), tuple(context[0]), context[1], parents[0] if parents else None)
 
 
 def _flatten_with_keys(grid: Grid) -> tuple[list[Any], Any]:
@@ -309,6 +324,7 @@ def _flatten_with_keys(grid: Grid) -> tuple[list[Any], Any]:
     return list(zip(map(_pytree.GetAttrKey, ("coords", "parent")), children, strict=False)), context
 
 
+torch.serialization.add_safe_globals([_restore])
 _pytree.register_pytree_node(
     Grid,
     _flatten,

@@ -81,7 +81,7 @@ class SparseTensor:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SparseTensor, (self.features, self._grid)
+        return _restore, (self.features, self._grid)
 
     def with_features(self, features: Tensor) -> SparseTensor:
         """Other features [N, C'] on the same grid."""
@@ -262,6 +262,15 @@ def prune(x: SparseTensor, mask: Tensor) -> SparseTensor:
     return on_grid(x.features.index_select(0, rows), grid)
 
 
+def _restore(features: Tensor, grid: Grid) -> SparseTensor:
+    """Pickles name this function, so it keeps its name and arguments.
+
+    Were `torch.load` to trust the class itself, a file could set its fields unchecked.
+    """
+    return SparseTensor(features, grid)
+
+
+torch.serialization.add_safe_globals([_restore])
 _pytree.register_pytree_node(
     SparseTensor,
     lambda x: ([x.features, x.grid], None),

@@ -70,6 +70,36 @@ def test_prune_pickle_and_to_keep_the_parent(device):
         assert torch.equal(up(z).coords, x.coords)
 
 
+def test_torch_loads_a_tensor_in_its_restricted_mode(device, tmp_path):
+    x = cloud(80, 2, device)
+    y = sc.nn.SumPool3d(2)(x)
+    torch.save(y, tmp_path / "y.pt")
+    z = torch.load(tmp_path / "y.pt", weights_only=True, map_location="cpu")
+    assert (z.stride, z.batch_size) == (y.stride, y.batch_size)
+    torch.testing.assert_close(
+        (z.features, z.coords, z.grid.parent.coords),
+        (y.features, y.coords, x.coords),
+        rtol=0,
+        atol=0,
+        check_device=False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("_batch_size", 1, "of 1 samples has batch indices 0 to 1"),
+        ("_stride", (1, 1), "one value or 3"),
+        ("_parent", 3, "cannot have the parent 3"),
+    ],
+)
+def test_a_damaged_grid_is_refused_as_it_loads(field, value, message):
+    grid = sc.Grid(torch.tensor([[0, 0, 0, 0], [1, 0, 0, 0]]))
+    setattr(grid, field, value)
+    with pytest.raises(ValueError, match=message):
+        pickle.loads(pickle.dumps(grid))
+
+
 def test_to_casts_the_features_alone():
     x = cloud(5, 2).to(torch.float64)
     assert (x.dtype, x.coords.dtype) == (torch.float64, torch.int32)
