@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sparseconv import _checks, backends
 from sparseconv._checks import PerAxis
@@ -299,16 +300,20 @@ def _restore(
     return grid
 
 
+def _implied_batch_size(coords: Tensor) -> int | None:
+    if type(coords) is not Tensor:
+        return None
+    with _disable_current_modes():  # a program's real example inputs are flattened in fake mode
+        return Grid._of(Sites(coords), (), None).batch_size
+
+
 def _flatten(grid: Grid) -> tuple[list[Any], Any]:
     """The batch size is recorded only if the coordinates do not imply it.
 
     An exported graph then serves any number of samples.
     """
     batch_size = grid._batch_size
-    if not isinstance(batch_size, int) or (
-        type(grid.coords) is Tensor
-        and batch_size == Grid._of(Sites(grid.coords), (), None).batch_size
-    ):
+    if not isinstance(batch_size, int) or batch_size == _implied_batch_size(grid.coords):
         batch_size = None
     parents = [] if grid.parent is None else [grid.parent]
     return [grid.coords, *parents], [list(grid.stride), batch_size]

@@ -69,9 +69,10 @@ def test_sparse_tensors_cross_the_graph_s_boundary(device):
     net, x = sc.models.MinkUNet(3, 2, variant).to(device).eval(), cloud(100, 3, device)
     shapes = torch.export.ShapesCollection()
     shapes[x.features] = shapes[x.coords] = {0: torch.export.Dim("rows")}
-    run = torch.export.export(net, (x,), dynamic_shapes=shapes).module()
+    program = torch.export.export(net, (x,), dynamic_shapes=shapes)
 
     other = cloud(400, 3, device, extent=12, batch_size=3)
-    y = run(other)
-    assert torch.equal(y.coords, other.coords)
-    assert_near(y.features, net(other).features, 1e-5)
+    for form in (program, program.run_decompositions()):
+        y = form.module()(other)
+        assert torch.equal(y.coords, other.coords)
+        assert_near(y.features, net(other).features, 1e-5)
