@@ -31,6 +31,7 @@ Step = Callable[[], Any]
 OURS = LIBRARIES["sparseconv"]()
 WORK = {"optimised": partial(race.inference, folded=True), "training step": race.training}
 SQUARE = 2048
+NARROW = 32  # channels, for `order`
 SMALL = 100_000  # voxels, for `memory`
 
 
@@ -111,21 +112,27 @@ def types(scene: Scene, rounds: int) -> None:
 
 
 def order(scene: Scene, rounds: int) -> None:
-    """The whole network on rows in the scanner's order, along a Z-order curve, and shuffled."""
-    view = whole(scene)[0]
+    """The whole network, and one narrow layer at batch 4, on each order of the rows."""
+    for title, prepare in WORK.items():
+        views = reordered(whole(scene)[0])
+        steps = {name: prepare(OURS, [view], "fp32") for name, view in views.items()}
+        compare(f"{scene.name}, {title}", steps, rounds)
+    views = reordered(scenes.views(scene, 4, "cpu")[0])
+    steps = {name: race.layer(OURS, view, "fp32", NARROW) for name, view in views.items()}
+    compare(f"{scene.name}, a layer of {NARROW} channels at batch 4", steps, rounds)
+
+
+def reordered(view: Batch) -> dict[str, Batch]:
+    """In the scanner's order, with each sample along a Z-order curve, and shuffled."""
     axes, bits = view.coords[:, 1:].long(), range(20)
     keys = sum((axes[:, axis] >> bit & 1) << 3 * bit + axis for axis in range(3) for bit in bits)
+    curve = torch.argsort(keys)
     orders = {
         "as scanned": torch.arange(len(axes)),
-        "Z-order": torch.argsort(keys),
+        "Z-order": curve[torch.argsort(view.coords[curve, 0], stable=True)],
         "shuffled": torch.randperm(len(axes)),
     }
-    for title, prepare in WORK.items():
-        steps = {
-            name: prepare(OURS, [replace(view, coords=view.coords[rows])], "fp32")
-            for name, rows in orders.items()
-        }
-        compare(f"{scene.name}, {title}", steps, rounds)
+    return {name: replace(view, coords=view.coords[rows]) for name, rows in orders.items()}
 
 
 def _alone(library: str, view: Batch, rounds: int) -> tuple[float, float]:
