@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from sparseconv.io._cloud import Array
+from sparseconv.io.cloud import Array
 
 
 class Sample(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from sparseconv.io._cloud import Array
-from sparseconv.io._errors import InputError
+from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError
 
 from ._scene import UNLABELLED
 

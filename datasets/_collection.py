@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sparseconv.io._errors import InputError
+from sparseconv.io.errors import InputError
 
 from ._classes import Classes
 from ._files import LabelledFiles

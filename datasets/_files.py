@@ -8,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from sparseconv.io import PointCloud, _bin
-from sparseconv.io._cloud import Array, finite_rows
-from sparseconv.io._columns import NAME_THEM, Hints
-from sparseconv.io._errors import InputError, naming
-from sparseconv.io._fields import find_field
-from sparseconv.io._files import PathLike
-from sparseconv.io._formats import find, read_with
-from sparseconv.io._units import in_metres
+from sparseconv.io import PointCloud
+from sparseconv.io.bin import read_labels
+from sparseconv.io.cloud import Array, finite_rows
+from sparseconv.io.columns import NAME_THEM, Hints
+from sparseconv.io.errors import InputError, naming
+from sparseconv.io.fields import find_field, intensity_scale, with_linear_intensity
+from sparseconv.io.files import PathLike
+from sparseconv.io.formats import find, read_with
+from sparseconv.io.units import in_metres
 
 from ._classes import MAX_CODE
 from ._scene import UNLABELLED, Scene, StoredScenes
@@ -27,8 +28,8 @@ class LabelledFiles(StoredScenes):
     """One ``Scene`` for each file in ``paths`` (files or folders), in any format that is read.
 
     Labels come from ``label_field``; for a file without the default one, from ``label``. Withheld
-    points have none, and points that are not finite are left out. ``units`` ("m", "ft" or "us-ft")
-    overrides the files' coordinate systems. ``columns`` and ``decimal`` are as for ``io.read``.
+    points have none, and points that are not finite are left out. ``units`` ("m", "cm", "mm", "ft"
+    or "us-ft") overrides the files' own. ``columns`` and ``decimal`` are as for ``io.read``.
     """
 
     def __init__(
@@ -52,7 +53,8 @@ class LabelledFiles(StoredScenes):
             codes = pop_codes(cloud.attributes, self._label_field)
             xyz = in_metres(cloud, self._units, str(path))
         codes[withheld(cloud.attributes, len(cloud))] = UNLABELLED
-        return finite_scene(path, xyz, cloud.attributes, codes)
+        attributes = with_linear_intensity(cloud.attributes, intensity_scale(cloud))
+        return finite_scene(path, xyz, attributes, codes)
 
     def _has_las_codes(self) -> bool:
         """Whether, to go by the first file, the labels are a classification in the sense of LAS."""
@@ -66,7 +68,7 @@ def read_labelled(path: Path, hints: Hints) -> PointCloud:
     """The cloud, with the labels that a sweep keeps in a file of their own."""
     cloud = read_with(path, hints)
     if path.suffix.lower() == ".bin":
-        cloud.attributes |= _bin.read_labels(path, len(cloud))
+        cloud.attributes |= read_labels(path, len(cloud))
     return cloud
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from sparseconv.io import read
-from sparseconv.io._columns import NORMAL
-from sparseconv.io._errors import InputError
-from sparseconv.io._files import PathLike
+from sparseconv.io.columns import NORMAL
+from sparseconv.io.errors import InputError
+from sparseconv.io.files import PathLike
 
 from ._classes import Classes
 from ._scene import Scene

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sparseconv.io._cloud import Array
-from sparseconv.io._columns import COLOR
-from sparseconv.io._errors import InputError, naming
-from sparseconv.io._files import PathLike
-from sparseconv.io._rows import filled_lines, number_rows
+from sparseconv.io.cloud import Array
+from sparseconv.io.columns import COLOR
+from sparseconv.io.errors import InputError, naming
+from sparseconv.io.files import PathLike
+from sparseconv.io.rows import filled_lines, number_rows
 
 from ._classes import Classes
 from ._files import finite_scene

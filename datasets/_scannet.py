@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from sparseconv.io import read
-from sparseconv.io._errors import InputError, naming
+from sparseconv.io.errors import InputError, naming
 
 from ._classes import Classes
 from ._files import finite_scene, pop_codes

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparseconv.io._cloud import Array
+from sparseconv.io.cloud import Array
 
 UNLABELLED = -1
 

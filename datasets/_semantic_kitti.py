@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparseconv.io._columns import AXES, Hints
-from sparseconv.io._errors import InputError
+from sparseconv.io.columns import AXES, Hints
+from sparseconv.io.errors import InputError
 
 from ._classes import Classes
 from ._files import finite_scene, pop_codes, read_labelled

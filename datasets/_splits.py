@@ -8,8 +8,8 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
-from sparseconv.io._errors import InputError
-from sparseconv.io._files import PathLike
+from sparseconv.io.errors import InputError
+from sparseconv.io.files import PathLike
 
 from ._classes import Classes
 from ._scene import StoredScenes

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from sparseconv.io._cloud import Array
-from sparseconv.io._errors import InputError
+from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError
 
 from ._classes import Classes
 from ._scene import Scene, Scenes

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from sparseconv.io._cloud import Array
+from sparseconv.io.cloud import Array
 
 
 @dataclass(frozen=True)

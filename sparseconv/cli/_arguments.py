@@ -10,9 +10,9 @@ from typing import Any
 
 from sparseconv.datasets import Classes
 from sparseconv.datasets._splits import Published
-from sparseconv.io._columns import Hints
-from sparseconv.io._errors import naming
-from sparseconv.io._units import UNITS
+from sparseconv.io.columns import Hints
+from sparseconv.io.errors import naming
+from sparseconv.io.units import UNITS
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

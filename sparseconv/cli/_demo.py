@@ -10,7 +10,7 @@ import numpy as np
 
 from sparseconv.datasets import StreetScenes
 from sparseconv.io import PointCloud, read, write
-from sparseconv.io._files import atomic_write
+from sparseconv.io.files import atomic_write
 from sparseconv.models import Variant
 from sparseconv.segmentation import load
 from sparseconv.segmentation._device import resolve_device

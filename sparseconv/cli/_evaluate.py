@@ -7,7 +7,7 @@ import argparse
 from tqdm import tqdm
 
 from sparseconv.datasets._collection import Collection
-from sparseconv.io._files import refuse_overwriting
+from sparseconv.io.files import refuse_overwriting
 from sparseconv.segmentation import load
 from sparseconv.segmentation._metrics import evaluate
 from sparseconv.segmentation._model_file import model_path

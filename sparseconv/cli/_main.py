@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import sparseconv
-from sparseconv.io._errors import USER_ERRORS
+from sparseconv.io.errors import USER_ERRORS
 from sparseconv.segmentation._failures import explain, memory_errors
 
 from . import _demo, _evaluate, _info, _segment, _train, _view

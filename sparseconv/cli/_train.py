@@ -12,7 +12,7 @@ import torch
 
 from sparseconv.datasets._collection import Collection
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD, find_labels
-from sparseconv.io._errors import InputError
+from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS
 from sparseconv.segmentation._features import BUILT_IN
 from sparseconv.segmentation._run import Run

@@ -17,12 +17,12 @@ from sparseconv.datasets._files import (
 )
 from sparseconv.datasets._scene import UNLABELLED
 from sparseconv.io import PointCloud
-from sparseconv.io._cloud import Array, finite_rows
-from sparseconv.io._errors import InputError, MissingExtraError, naming
-from sparseconv.io._fields import find_field
-from sparseconv.io._files import refuse_overwriting
-from sparseconv.io._open3d import import_open3d
-from sparseconv.io._pieces import rows_of
+from sparseconv.io.cloud import Array, finite_rows
+from sparseconv.io.errors import InputError, MissingExtraError, naming
+from sparseconv.io.fields import find_field
+from sparseconv.io.files import refuse_overwriting
+from sparseconv.io.open3d import import_open3d
+from sparseconv.io.pieces import rows_of
 from sparseconv.segmentation._picture import frame, save_picture
 from sparseconv.segmentation._recipe import LAS_NAMES
 from sparseconv.segmentation._viewing import Colouring, as_it_is, by_error, by_label, show_window

@@ -1,7 +1,7 @@
 """Reading and writing point clouds. The file's suffix chooses the format."""
 
-from ._cloud import PointCloud
-from ._formats import read, write
-from ._open3d import from_open3d, to_open3d
+from .cloud import PointCloud
+from .formats import read, write
+from .open3d import from_open3d, to_open3d
 
 __all__ = ["PointCloud", "from_open3d", "read", "to_open3d", "write"]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseconv.io._cloud import Array
+from sparseconv.io.cloud import Array
 
 from ._cells import Lattice
 from ._storage import ArrayStore

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparseconv.io._errors import InputError
+from sparseconv.io.errors import InputError
 
 
 def cells_of(points: Tensor, size: float) -> Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparseconv.io._errors import InputError
+from sparseconv.io.errors import InputError
 
 from ._storage import ArrayStore
 from ._survey import Survey

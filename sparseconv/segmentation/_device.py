@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from sparseconv.io._errors import InputError
+from sparseconv.io.errors import InputError
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from sparseconv.io._files import atomic_write
+from sparseconv.io.files import atomic_write
 
 _VERSION = b"brain.Event:2"
 

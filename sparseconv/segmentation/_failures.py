@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sparseconv.io._errors import Translation
+from sparseconv.io.errors import Translation
 
 
 def explain(error: BaseException) -> str:

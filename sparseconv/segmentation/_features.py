@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from sparseconv.datasets._scene import Scene, Scenes
-from sparseconv.io._cloud import Array, finite_rows
-from sparseconv.io._errors import InputError, naming
-from sparseconv.io._fields import field_values, full_color
+from sparseconv.io.cloud import Array, finite_rows
+from sparseconv.io.errors import InputError, naming
+from sparseconv.io.fields import field_values, full_color
 
 from ._rasters import RADII, heights_above_ground, typical_brightest
 

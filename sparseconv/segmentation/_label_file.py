@@ -17,13 +17,13 @@ from tqdm import tqdm
 
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD, as_codes, withheld
 from sparseconv.datasets._scene import UNLABELLED
-from sparseconv.io._ahead import ahead
-from sparseconv.io._cloud import Array
-from sparseconv.io._columns import Hints
-from sparseconv.io._errors import InputError, naming
-from sparseconv.io._fields import find_field
-from sparseconv.io._scans import Piece, Scan, open_scan
-from sparseconv.io._units import metres_per_unit, scaled
+from sparseconv.io.ahead import ahead
+from sparseconv.io.cloud import Array
+from sparseconv.io.columns import Hints
+from sparseconv.io.errors import InputError, naming
+from sparseconv.io.fields import find_field
+from sparseconv.io.scans import Piece, Scan, open_scan
+from sparseconv.io.units import metres_per_unit, scaled
 
 from ._features import Feature, blank_features, finite_points
 from ._segmenter import DEFAULT_MEMORY, Segmenter, as_labels

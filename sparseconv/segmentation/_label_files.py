@@ -13,13 +13,13 @@ import numpy as np
 from torch import Tensor
 
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
-from sparseconv.io._cloud import Array
-from sparseconv.io._columns import Hints
-from sparseconv.io._errors import USER_ERRORS, InputError
-from sparseconv.io._files import PathLike, refuse_overwriting, remove_partial
-from sparseconv.io._formats import LAS_SUFFIXES, find, writable_name
-from sparseconv.io._las import read_extent
-from sparseconv.io._units import in_metres, metres_per_unit
+from sparseconv.io.cloud import Array
+from sparseconv.io.columns import Hints
+from sparseconv.io.errors import USER_ERRORS, InputError
+from sparseconv.io.files import PathLike, refuse_overwriting, remove_partial
+from sparseconv.io.formats import LAS_SUFFIXES, find, writable_name
+from sparseconv.io.las.reader import read_extent
+from sparseconv.io.units import in_metres, metres_per_unit
 
 from ._context import Context
 from ._failures import explain, memory_errors

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from sparseconv.io._errors import InputError
+from sparseconv.io.errors import InputError
 
 from ._batches import Batch
 from ._classifier import Classifier

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from sparseconv.datasets import Classes, Scene
-from sparseconv.io._cloud import Array
-from sparseconv.io._errors import InputError, naming
+from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError, naming
 
 from ._segmenter import Segmenter
 

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from sparseconv.datasets import Classes
-from sparseconv.io._errors import InputError, naming
-from sparseconv.io._files import PathLike, atomic_write
+from sparseconv.io.errors import InputError, naming
+from sparseconv.io.files import PathLike, atomic_write
 from sparseconv.models import Variant
 
 from ._features import Feature

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from sparseconv.io._cloud import Array
-from sparseconv.io._errors import InputError
-from sparseconv.io._files import atomic_write
+from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError
+from sparseconv.io.files import atomic_write
 
 Color = tuple[int, int, int]
 Legend = Mapping[str, tuple[Color, str]]

@@ -12,8 +12,8 @@ import torch
 
 from sparseconv.datasets import Classes, Scene
 from sparseconv.datasets._scene import Scenes
-from sparseconv.io._cloud import Array
-from sparseconv.io._errors import InputError
+from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS, Variant
 
 from ._cells import cells_of

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sparseconv.io._errors import InputError, naming
-from sparseconv.io._files import atomic_write, remove_partial
+from sparseconv.io.errors import InputError, naming
+from sparseconv.io.files import atomic_write, remove_partial
 
 from ._events import write_events
 from ._model_file import MODEL_NAME, read_tensors, write_tensors

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from sparseconv.datasets import Classes
 from sparseconv.datasets._scene import UNLABELLED
-from sparseconv.io._cloud import Array, PointCloud
-from sparseconv.io._files import PathLike
+from sparseconv.io.cloud import Array, PointCloud
+from sparseconv.io.files import PathLike
 
 from ._classifier import Classifier
 from ._device import resolve_device

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparseconv.datasets._scene import Scene, Scenes
-from sparseconv.io._cloud import Array
+from sparseconv.io.cloud import Array
 
 MEMORY_BYTES = 2**30
 """What training keeps in memory of the scenes, and again of their features."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseconv.io._cloud import Array, finite_rows
+from sparseconv.io.cloud import Array, finite_rows
 
 # Tiles of one survey share at most a narrow strip. Files that share more are other flights over the
 # same place, or rooms and sweeps that each have their own origin.

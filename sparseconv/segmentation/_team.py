@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from sparseconv.io._errors import USER_ERRORS
+from sparseconv.io.errors import USER_ERRORS
 
 from ._device import resolve_device
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseconv.io._ahead import ahead
-from sparseconv.io._cloud import Array
+from sparseconv.io.ahead import ahead
+from sparseconv.io.cloud import Array
 
 from ._bins import Binned, Bins, Box, plan_tiles, sort_into_bins, stretches
 from ._classifier import Classifier

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from sparseconv.io._cloud import Array
+from sparseconv.io.cloud import Array
 from sparseconv.nn import ConvNormAct, SyncBatchNorm
 
 from ._batches import Batch

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from sparseconv.datasets import Classes, Scene
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
 from sparseconv.datasets._scene import Scenes
-from sparseconv.io._errors import InputError
+from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS
 
 from ._batches import Batches

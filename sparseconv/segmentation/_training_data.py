@@ -11,8 +11,8 @@ from numpy.random import Generator
 
 from sparseconv.datasets import Sample, Scene
 from sparseconv.datasets._scene import UNLABELLED
-from sparseconv.io._cloud import Array
-from sparseconv.io._errors import InputError, naming
+from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError, naming
 
 from ._features import blank_features, compute_features, finite_points
 from ._model_file import ModelSpec

@@ -10,8 +10,8 @@ import torch
 
 from sparseconv.datasets import Sample, Scene
 from sparseconv.datasets._scene import Scenes
-from sparseconv.io._cloud import Array
-from sparseconv.io._errors import InputError, naming
+from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError, naming
 
 from ._classifier import Classifier
 from ._features import finite_points

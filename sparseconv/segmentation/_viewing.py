@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparseconv.io import PointCloud, to_open3d
-from sparseconv.io._cloud import Array
-from sparseconv.io._columns import COLOR
-from sparseconv.io._errors import InputError
-from sparseconv.io._fields import unit_colors, vectors
-from sparseconv.io._open3d import import_open3d
+from sparseconv.io.cloud import Array
+from sparseconv.io.columns import COLOR
+from sparseconv.io.errors import InputError
+from sparseconv.io.fields import unit_colors, vectors
+from sparseconv.io.open3d import import_open3d
 
 from ._picture import Color, Legend, class_color
 

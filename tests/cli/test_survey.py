@@ -12,7 +12,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from sparseconv.datasets import StreetScenes
-from sparseconv.io import PointCloud, _files, read, write
+from sparseconv.io import PointCloud, files, read, write
 from sparseconv.segmentation import label_scans, load
 from sparseconv.segmentation._classifier import Classifier
 
@@ -88,7 +88,7 @@ def test_a_full_disk_leaves_no_part_of_a_file(tmp_path, refusal, trained, survey
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().write(data)
 
-    monkeypatch.setattr(_files, "open", lambda path, mode: Full(path, "x+"), raising=False)
+    monkeypatch.setattr(files, "open", lambda path, mode, **_: Full(path, "x+"), raising=False)
     (tmp_path / "out").mkdir()
     for name in QUARTERS:
         (tmp_path / "out" / name).write_text("earlier")

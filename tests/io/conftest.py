@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from sparseconv.io import read, write
-from sparseconv.io._columns import Hints
-from sparseconv.io._formats import writable_name
-from sparseconv.io._scans import open_scan
+from sparseconv.io.columns import Hints
+from sparseconv.io.formats import writable_name
+from sparseconv.io.scans import open_scan
 
 
 @pytest.fixture

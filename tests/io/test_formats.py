@@ -15,12 +15,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.io import PointCloud, read, write
-from sparseconv.io._columns import Hints
-from sparseconv.io._e57 import E57Source
-from sparseconv.io._errors import InputError
-from sparseconv.io._fields import vectors
-from sparseconv.io._formats import find, writable_name
-from sparseconv.io._scans import open_scan
+from sparseconv.io.columns import Hints
+from sparseconv.io.e57 import E57Source
+from sparseconv.io.errors import InputError
+from sparseconv.io.fields import vectors
+from sparseconv.io.formats import find, writable_name
+from sparseconv.io.scans import open_scan
 
 SQUARE = [[0, 0, 0], [1, 0, 0], [1, 1, 0.5], [0, 1, 0]]
 POLYGONS, TRIANGLES = [[2, 1, 0], [0, 1, 2, 3]], [[2, 1, 0], [0, 1, 2], [0, 2, 3]]

@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.io import PointCloud, read, write
-from sparseconv.io._columns import Hints
-from sparseconv.io._scans import open_scan
+from sparseconv.io.columns import Hints
+from sparseconv.io.scans import open_scan
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is absent")

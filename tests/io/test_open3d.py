@@ -4,7 +4,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sparseconv as sc
-from sparseconv.io import PointCloud, _open3d, from_open3d, read, to_open3d, write
+from sparseconv.io import PointCloud, from_open3d, read, to_open3d, write
+from sparseconv.io import open3d as adapter
 
 XYZ = np.array([[0.1, 0.1, 0.1], [0.4, 0.2, 0.3], [-0.7, 1.2, 0.1]]) + np.array([7e5, 6e6, 0])
 FIELDS = {"red": [200, 100, 0], "green": [0, 0, 51], "blue": [0, 0, 255]}
@@ -14,7 +15,7 @@ FIELDS |= {"nx": [1.0, 0, 0], "ny": [0, 1.0, 0], "nz": [0, 0, 1.0]}
 @pytest.fixture
 def o3d():
     try:
-        return _open3d.import_open3d()
+        return adapter.import_open3d()
     except ImportError as error:
         pytest.skip(str(error))
 
@@ -30,7 +31,7 @@ def test_what_is_missing_comes_with_the_command_that_installs_it(monkeypatch, fa
     def fail(name):
         raise failure
 
-    monkeypatch.setattr(_open3d, "import_module", fail)
+    monkeypatch.setattr(adapter, "import_module", fail)
     with pytest.raises(ImportError, match=advice):
         to_open3d(PointCloud(XYZ))
 

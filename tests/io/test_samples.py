@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.io import read, write
-from sparseconv.io._bin import read_labels
-from sparseconv.io._formats import LAS_SUFFIXES, writable_name
+from sparseconv.io.bin import read_labels
+from sparseconv.io.formats import LAS_SUFFIXES, writable_name
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 if not DATA.is_dir():

@@ -9,12 +9,12 @@ import numpy as np
 import pye57
 import pytest
 
-from sparseconv.io import PointCloud, _e57, read, write
-from sparseconv.io._columns import Hints
-from sparseconv.io._errors import InputError
-from sparseconv.io._formats import writable_name
-from sparseconv.io._scans import open_scan
-from sparseconv.io._units import metres_per_unit
+from sparseconv.io import PointCloud, e57, read, write
+from sparseconv.io.columns import Hints
+from sparseconv.io.errors import InputError
+from sparseconv.io.formats import writable_name
+from sparseconv.io.scans import open_scan
+from sparseconv.io.units import metres_per_unit
 
 STREAMED = [".ply", ".pcd", ".npy", ".xyz", ".csv", ".pts", ".bin", ".e57"]
 
@@ -60,7 +60,7 @@ def mesh(polygons, lists=(2,) * 7):
 
 @pytest.mark.parametrize("suffix", STREAMED)
 def test_a_scan_is_never_in_memory_whole(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(_e57, "_POINTS_PER_READ", 1000)
+    monkeypatch.setattr(e57, "_POINTS_PER_READ", 1000)
     xyz = random_xyz(50_000)
     path = scan_file(tmp_path / f"a{suffix}", xyz)
     tracemalloc.start()

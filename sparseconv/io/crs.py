@@ -1,0 +1,35 @@
+"""The units of a coordinate reference system."""
+
+from __future__ import annotations
+
+import pyproj
+from pyproj.exceptions import CRSError
+
+from .errors import DegreesError, GeocentricError
+
+Units = tuple[float | None, float | None]
+"""Metres in the horizontal and in the vertical unit, as far as they are known."""
+
+
+def parse_system(definition: str | int | None) -> pyproj.CRS | None:
+    """From WKT, a PROJ string or an authority's code; None for what PROJ does not know."""
+    try:
+        return pyproj.CRS(definition) if definition else None
+    except (CRSError, UnicodeError):
+        return None
+
+
+def map_system(definition: str | int | None) -> pyproj.CRS | None:
+    """The system of x and y, which must not be angles or centred on the Earth."""
+    crs = parse_system(definition)
+    if crs is not None and crs.is_geographic:
+        raise DegreesError(crs.name)
+    if crs is not None and crs.is_geocentric:
+        raise GeocentricError
+    return crs
+
+
+def units_of(crs: pyproj.CRS | None) -> Units:
+    axes = [] if crs is None else crs.axis_info
+    units = {axis.direction in ("up", "down"): axis.unit_conversion_factor for axis in axes}
+    return units.get(False), units.get(True)

@@ -1,0 +1,87 @@
+"""Whole-or-nothing writes, that never replace an input."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import InputError
+
+PathLike = str | os.PathLike[str]
+_ACCESS_LIST = "system.posix_acl_access"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose bytes replace ``path`` once the block has ended without an error.
+
+    A file that is replaced passes on its permissions, before the first byte is written.
+    """
+    partial = path.with_name(f".{_mark(path)}.{uuid.uuid4().hex}.partial")
+    try:
+        replaces = path.is_file()
+        mode = 0o600 if replaces else 0o666
+        with open(partial, "xb+", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            if replaces:
+                _copy_access(path, partial)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Give ``new`` the owner, group, mode and access list of ``old``, as far as we may."""
+    status = old.stat()
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, owner, group)
+    mode = status.st_mode & 0o777
+    if new.stat().st_gid != status.st_gid:
+        mode &= ~0o070 | (mode & 0o007) << 3  # another group gets only what everyone had
+    elif hasattr(os, "setxattr"):
+        with suppress(OSError):  # the folder's default list, which the old file may not have had
+            os.removexattr(new, _ACCESS_LIST)
+        with suppress(OSError):
+            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    with suppress(OSError):  # some file systems have no modes
+        new.chmod(mode)
+
+
+def remove_partial(paths: Iterable[Path]) -> None:
+    """Remove what killed writers of ``paths`` have left."""
+    marks = {(path.parent, _mark(path)) for path in paths}
+    for folder in {folder for folder, _ in marks}:
+        for partial in folder.glob(".*.partial"):
+            if (folder, partial.name.split(".")[1]) in marks:
+                partial.unlink(missing_ok=True)
+
+
+def _mark(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+
+
+def refuse_overwriting(inputs: list[Path], outputs: list[Path]) -> None:
+    """Raise if any output is one of the inputs, under whatever name or link."""
+
+    def identity(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_dev, status.st_ino
+
+    known = {identity(path): path for path in inputs}
+    for output in outputs:
+        if output.exists() and identity(output) in known:
+            raise InputError(
+                f"writing {output} would overwrite the input {known[identity(output)]}"
+            )

@@ -1,0 +1,1 @@
+"""Tables of points in text: xyz, pts, txt and csv."""

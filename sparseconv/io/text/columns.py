@@ -1,0 +1,105 @@
+"""From the rows of a text file to columns, whose types hold for the whole file."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from sparseconv.io.cloud import Array
+from sparseconv.io.columns import are_whole
+from sparseconv.io.errors import InputError
+from sparseconv.io.pieces import Pieces
+
+from .numbers import parse_numbers
+from .table import Block, Table
+
+# A spreadsheet would run text that begins like this, unless an apostrophe comes first.
+FORMULA = re.compile(r"'*[-=+@]")
+
+_Parser = Callable[[Block, list[str]], list[Array]]
+"""Gives columns of at least these kinds, in the order of int64 ("i"), float64 and text."""
+_Columns = tuple[Pieces[tuple[Block, list[Array]]], list[str]]
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+def parse_columns(table: Table, decimal: str) -> _Columns:
+    """Each block with its columns, and NumPy's letters for their kinds."""
+    if not table.blocks.count:
+        empty = [np.zeros(0) for _ in table.first_row]
+        return table.blocks.map(lambda block: (block, empty)), ["f"] * len(empty)
+    try:
+        return _parsed(table, partial(_plain_columns, table, decimal))
+    except _NotPlainError:
+        pass
+    return _parsed(table, partial(_any_columns, table, decimal))
+
+
+def _parsed(table: Table, parse: _Parser) -> _Columns:
+    """A first pass finds each column's kind, and whether it has only small whole numbers."""
+    kinds, whole = ["i"] * len(table.first_row), [True] * len(table.first_row)
+    for block in table.blocks:
+        columns = parse(block, kinds)
+        kinds = [values.dtype.kind for values in columns]
+        whole = [so_far and _are_exact(v) for so_far, v in zip(whole, columns, strict=True)]
+    sole = columns if table.blocks.sole else None
+
+    def narrowed(block: Block) -> tuple[Block, list[Array]]:
+        parsed = zip(sole or parse(block, kinds), whole, strict=True)
+        return block, [values.astype(np.int64) if exact else values for values, exact in parsed]
+
+    final = ["i" if exact else kind for kind, exact in zip(kinds, whole, strict=True)]
+    return table.blocks.map(narrowed), final
+
+
+def _are_exact(values: Array) -> bool:
+    return are_whole(values) and bool(values.min() > -(2**53) and values.max() < 2**53)
+
+
+def _plain_columns(table: Table, decimal: str, block: Block, kinds: list[str]) -> list[Array]:
+    """The quick way, for a full table of bare numbers."""
+    rows = block.rows
+    if decimal == ",":
+        if block.separator == "," or "." in table.signs:
+            raise _NotPlainError
+        rows = [row.replace(",", ".") for row in rows]
+    try:
+        delimiter = None if block.separator == " " else block.separator
+        numbers = np.loadtxt(rows, delimiter=delimiter, comments=None, ndmin=2)
+    except ValueError:
+        raise _NotPlainError from None
+    rounded = (np.abs(numbers[np.isfinite(numbers)]) >= 2**53).any()  # if they were integers
+    if rounded or numbers.shape[1] != len(kinds):
+        raise _NotPlainError
+    return list(numbers.T)
+
+
+def _any_columns(table: Table, decimal: str, block: Block, kinds: list[str]) -> list[Array]:
+    rows, first, width = list(block.cells()), table.first_row, len(table.first_row)
+    for row, number in zip(rows, block.line_numbers, strict=True):
+        if len(row) != width and (any(row[width:]) or any(first[len(row) :])):
+            raise InputError(
+                f"line {number} has {len(row)} values, but line {table.first_line} has "
+                f"{width}; the file is damaged or cut off"
+            )
+    columns = []
+    for kind, cells in zip(kinds, cells_by_column(rows, width), strict=True):
+        numbers = None if kind == "U" else parse_numbers(cells, decimal, integers=kind == "i")
+        columns.append(np.array(list(map(unguarded, cells))) if numbers is None else numbers)
+    return columns
+
+
+def cells_by_column(rows: list[list[str]], width: int) -> list[tuple[str, ...]]:
+    """What a row leaves out is empty."""
+    columns = list(itertools.islice(itertools.zip_longest(*rows, fillvalue=""), width))
+    return columns + [("",) * len(rows)] * (width - len(columns))
+
+
+def unguarded(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text) else text

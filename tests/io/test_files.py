@@ -1,0 +1,47 @@
+import os
+import stat
+
+import numpy as np
+import pytest
+
+from sparseconv.io import PointCloud, write
+from sparseconv.io.files import atomic_write
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664, 0o400])
+@pytest.mark.parametrize("suffix", [".laz", ".ply", ".pcd", ".csv", ".npy", ".npz"])
+def test_rewriting_keeps_the_permissions(tmp_path, suffix, mode):
+    (path := tmp_path / f"a{suffix}").touch()
+    path.chmod(mode)
+    write(path, PointCloud(np.ones((2, 3))))
+    assert mode_of(path) == mode
+
+
+def test_a_private_file_is_private_while_it_is_rewritten(tmp_path):
+    (path := tmp_path / "a").touch(0o600)
+    with atomic_write(path):
+        assert [mode_of(file) for file in tmp_path.iterdir()] == [0o600, 0o600]
+
+
+def test_a_new_file_has_the_usual_permissions(tmp_path):
+    (tmp_path / "usual").touch()
+    with atomic_write(tmp_path / "a"):
+        pass
+    assert mode_of(tmp_path / "a") == mode_of(tmp_path / "usual")
+
+
+def test_rewriting_keeps_the_owner_and_group(tmp_path):
+    (path := tmp_path / "a").touch(0o640)
+    try:
+        os.chown(path, 1234, 5678)
+    except OSError:
+        pytest.skip("only the superuser can give a file away")
+    with atomic_write(path):
+        pass
+    assert (path.stat().st_uid, path.stat().st_gid, mode_of(path)) == (1234, 5678, 0o640)
