@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from sparseconv._tensor import SparseTensor
 from sparseconv.nn import ConvNormAct
 from sparseconv.nn._unit import in_series
+from sparseconv.tensor.sparse_tensor import SparseTensor
 
 
 class ResidualBlock(nn.Module):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparseconv._grid import Grid
-from sparseconv._tensor import SparseTensor, prune, require_sparse
+from sparseconv.geometry.grid import Grid
 from sparseconv.models._blocks import ResidualBlock
 from sparseconv.nn import BatchNorm, Conv3d, ConvNormAct, ConvTranspose3d, Linear, ReLU
+from sparseconv.tensor.sparse_tensor import SparseTensor, prune, require_sparse
 
 
 class Completion(NamedTuple):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import nn
 
-from sparseconv._tensor import SparseTensor, cat, require_sparse
 from sparseconv.models._blocks import stage
 from sparseconv.models._variants import VARIANTS, Variant
 from sparseconv.nn import ConvNormAct, Linear
+from sparseconv.tensor.sparse_tensor import SparseTensor, cat, require_sparse
 
 
 class MinkUNet(nn.Module):

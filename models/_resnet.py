@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from sparseconv import _checks
-from sparseconv._tensor import SparseTensor, require_sparse
+from sparseconv.backends import checks
 from sparseconv.models._blocks import stage
 from sparseconv.nn import ConvNormAct, GlobalAvgPool
+from sparseconv.tensor.sparse_tensor import SparseTensor, require_sparse
 
 
 class ResNet(nn.Module):
@@ -35,10 +35,10 @@ class ResNet(nn.Module):
         width = planes[0]
         self.stem, self.stages = ConvNormAct(in_channels, width, 3), nn.Sequential()
         for channels, depth in zip(planes, depths, strict=True):
-            blocks, width = stage(width, channels, _checks.positive("depths", depth), bottleneck, 2)
+            blocks, width = stage(width, channels, checks.positive("depths", depth), bottleneck, 2)
             self.stages.append(blocks)
         self.pool = GlobalAvgPool()
-        self.head = nn.Linear(width, _checks.positive("num_classes", num_classes))
+        self.head = nn.Linear(width, checks.positive("num_classes", num_classes))
 
     def forward(self, x: SparseTensor) -> Tensor:
         require_sparse(type(self).__name__, x)

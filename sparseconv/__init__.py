@@ -6,15 +6,15 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from sparseconv import blas, nn
-from sparseconv._collate import collate
-from sparseconv._combine import broadcast, union
-from sparseconv._dense import from_dense
-from sparseconv._grid import Grid
-from sparseconv._tensor import SparseTensor, cat, prune
-from sparseconv._voxelize import devoxelize, interpolate, splat, voxelize
+from sparseconv import _moved, blas, nn
 from sparseconv.backends import options
+from sparseconv.geometry.grid import Grid
 from sparseconv.inference import optimize_for_inference
+from sparseconv.tensor.collate import collate
+from sparseconv.tensor.combine import broadcast, union
+from sparseconv.tensor.dense import from_dense
+from sparseconv.tensor.sparse_tensor import SparseTensor, cat, prune
+from sparseconv.tensor.voxelize import devoxelize, interpolate, splat, voxelize
 
 if TYPE_CHECKING:
     from sparseconv import datasets, io, minkowski, models, segmentation
@@ -43,6 +43,8 @@ __all__ = [
     "union",
     "voxelize",
 ]
+
+_moved.install()
 
 
 def __getattr__(name: str) -> ModuleType:

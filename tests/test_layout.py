@@ -21,11 +21,11 @@ LAYERS = [
     ["minkowski"],
     ["inference"],
     ["nn"],
-    ["_voxelize", "_points", "_collate", "_combine", "_dense"],
+    ["tensor"],
     ["functional"],
     ["blas"],
-    ["_tensor", "_grid", "_kernel_map", "_window", "_modules", "_checks"],
-    ["backends"],
+    ["geometry"],
+    ["backends", "_moved"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 HOMES = {

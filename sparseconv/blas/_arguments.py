@@ -9,10 +9,10 @@ from numbers import Complex, Real
 import torch
 from torch import Tensor
 
-from sparseconv import _checks
+from sparseconv.backends import checks
 from sparseconv.backends.contract import ALGORITHMS, INT32
 
-_TYPES = (*_checks.FLOATS, torch.complex64, torch.complex128)
+_TYPES = (*checks.FLOATS, torch.complex64, torch.complex128)
 _AUTOCAST_TYPES = {torch.float16, torch.bfloat16, torch.float32}
 
 
@@ -36,7 +36,7 @@ def shape(op: str, sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 def strided(op: str, name: str, tensor: Tensor) -> None:
-    _checks.tensor(f"{op}: {name}", tensor)
+    checks.tensor(f"{op}: {name}", tensor)
     if tensor.layout is not torch.strided:
         raise TypeError(f"{op}: {name} must be dense, got a tensor of layout {tensor.layout}")
 
@@ -52,7 +52,7 @@ def numbers(op: str, name: str, tensor: Tensor) -> None:
 
 def values(op: str, tensor: Tensor, indices: Tensor) -> None:
     numbers(op, "values", tensor)
-    _checks.same_device(op, "values are", tensor, "indices are", indices)
+    checks.same_device(op, "values are", tensor, "indices are", indices)
 
 
 def indices(op: str, name: str, tensor: Tensor, sizes: tuple[int, ...]) -> None:
@@ -82,7 +82,7 @@ def in_range(op: str, limits: dict[str, tuple[Tensor, int]], *flags: Tensor) -> 
 
 def same_kind(op: str, name: str, a: Tensor, other_name: str, b: Tensor) -> None:
     """Raise unless both have one device and one type. Autocast may mix the types that it makes."""
-    _checks.same_device(op, f"{name} is", a, f"{other_name} is", b)
+    checks.same_device(op, f"{name} is", a, f"{other_name} is", b)
     if a.dtype is not b.dtype and not (
         {a.dtype, b.dtype} <= _AUTOCAST_TYPES and torch.is_autocast_enabled(a.device.type)
     ):

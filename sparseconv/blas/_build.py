@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseconv import _checks
+from sparseconv.backends import checks
 from sparseconv.blas import _arguments
 from sparseconv.blas._matrix import SparseMatrix, stack
 from sparseconv.blas._structure import Structure
@@ -36,7 +36,7 @@ def csr(row_offsets: Tensor, cols: Tensor, values: Tensor, shape: Sequence[int])
     sizes = _arguments.shape("csr", shape)
     _arguments.indices("csr", "row_offsets", row_offsets, sizes)
     _arguments.indices("csr", "cols", cols, sizes)
-    _checks.same_device("csr", "row_offsets are", row_offsets, "cols are", cols)
+    checks.same_device("csr", "row_offsets are", row_offsets, "cols are", cols)
     _check_values("csr", values, cols, sizes)
     expected, count = (*cols.shape[:-1], sizes[-2] + 1), cols.shape[-1]
     if row_offsets.shape != expected:
@@ -60,7 +60,7 @@ def csr(row_offsets: Tensor, cols: Tensor, values: Tensor, shape: Sequence[int])
 
 def from_torch(tensor: Tensor) -> SparseMatrix:
     """A COO, CSR or CSC tensor with two or three axes. Gradients flow back to it."""
-    _checks.tensor("from_torch: tensor", tensor)
+    checks.tensor("from_torch: tensor", tensor)
     layouts = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
     if tensor.layout not in layouts or tensor.dense_dim():
         raise TypeError(
@@ -117,7 +117,7 @@ def checked_structure(
     _arguments.indices(op, "cols", cols, sizes)
     if rows.shape != cols.shape:
         raise ValueError(f"{op}: rows are {list(rows.shape)}, but cols {list(cols.shape)}")
-    _checks.same_device(op, "rows are", rows, "cols are", cols)
+    checks.same_device(op, "rows are", rows, "cols are", cols)
     limits = {"rows": (rows, sizes[-2]), "cols": (cols, sizes[-1])}
     (falls,) = _arguments.in_range(op, limits, _falls(rows))
     if is_sorted and falls:

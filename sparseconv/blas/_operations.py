@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparseconv import _checks
+from sparseconv.backends import checks
 from sparseconv.backends.contract import accumulator
 from sparseconv.blas import _arguments
 from sparseconv.blas._build import checked_structure, from_torch
@@ -63,7 +63,7 @@ def spmm_average(
     op = "spmm_average"
     sizes, b = _arguments.shape(op, shape), _dense(op, "b", b)
     given = checked_structure(op, rows, cols, sizes)
-    _checks.same_device(op, "indices are", rows, "b is", b)
+    checks.same_device(op, "indices are", rows, "b is", b)
     _arguments.inner_sizes(op, sizes, b.shape)
     order = given.keys().argsort()
     structure = Structure(given.rows[order], given.cols[order], given.shape, is_sorted=True)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseconv import _checks, backends
-from sparseconv._kernel_map import KernelMap
+from sparseconv import backends
+from sparseconv.backends import checks
 from sparseconv.backends.contract import Backend, Epilogue, accumulator
+from sparseconv.geometry.kernel_map import KernelMap
 
 _PLAIN = Epilogue()
 
@@ -26,9 +27,9 @@ def operand(op: str, feats: Tensor, weight: Tensor, channels: int) -> Tensor:
     if feats.shape[1] != channels:
         raise ValueError(f"{op}: expected {channels} input channels, got {feats.shape[1]}")
     dtype, device = feats.dtype, feats.device
-    if dtype not in _checks.FLOATS or device != weight.device:
-        _checks.floating(op, feats)
-        _checks.same_device(op, "features are", feats, "weight is", weight)
+    if dtype not in checks.FLOATS or device != weight.device:
+        checks.floating(op, feats)
+        checks.same_device(op, "features are", feats, "weight is", weight)
     kind = "cuda" if feats.is_cuda else device.type  # the latter builds a string each time
     if torch.is_autocast_enabled(kind) and torch.float64 not in (dtype, weight.dtype):
         wanted = torch.get_autocast_dtype(kind)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sparseconv import backends
-from sparseconv._kernel_map import KernelMap
 from sparseconv.backends.contract import Backend, accumulator
+from sparseconv.geometry.kernel_map import KernelMap
 
 
 def depthwise(feats: Tensor, weight: Tensor, bias: Tensor | None, kmap: KernelMap) -> Tensor:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseconv import _checks, backends
-from sparseconv._kernel_map import KernelMap
-from sparseconv._modules import hooked, weight_and_bias
+from sparseconv import backends
+from sparseconv.backends import checks
 from sparseconv.backends.contract import Epilogue, Norm, accumulator
+from sparseconv.backends.torch_internals import hooked, weight_and_bias
 from sparseconv.functional import convolution
 from sparseconv.functional.batch_statistics import Stage, fused, track_batch, unfused
 from sparseconv.functional.sync_norm import sync_batch_norm
+from sparseconv.geometry.kernel_map import KernelMap
 
 
 def state_of(bn: Any, feats: Tensor, channels: int) -> Norm:
@@ -30,10 +31,10 @@ def state_of(bn: Any, feats: Tensor, channels: int) -> Norm:
             raise ValueError(f"BatchNorm: expected {vector.numel()} channels, got {channels}")
     if state is None and channels != bn.num_features:
         raise ValueError(f"BatchNorm: expected {bn.num_features} channels, got {channels}")
-    if dtype not in _checks.FLOATS:
-        _checks.floating("BatchNorm", feats)
+    if dtype not in checks.FLOATS:
+        checks.floating("BatchNorm", feats)
     if state is not None:
-        _checks.same_device("BatchNorm", "features are", feats, "the layer is", state)
+        checks.same_device("BatchNorm", "features are", feats, "the layer is", state)
         if state.dtype is not dtype and state.dtype is not accumulator(dtype):
             raise TypeError(f"BatchNorm: features are {dtype}, the layer is {state.dtype}")
     return Norm(mean, var, weight, bias, bn.eps)

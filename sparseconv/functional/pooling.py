@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sparseconv import backends
-from sparseconv._grid import Grid
-from sparseconv._window import Window
 from sparseconv.backends.contract import Backend
 from sparseconv.blas._matrix import SparseMatrix, fixed
+from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.window import Window
 
 
 def window_matrix(inputs: Grid, outputs: Grid, window: Window) -> SparseMatrix:

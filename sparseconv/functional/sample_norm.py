@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from sparseconv import _checks
+from sparseconv.backends import checks
 from sparseconv.backends.contract import accumulator
 from sparseconv.blas._matrix import SparseMatrix
 
@@ -12,9 +12,9 @@ from sparseconv.blas._matrix import SparseMatrix
 def check(op: str, feats: Tensor, channels: int, weight: Tensor | None) -> None:
     if feats.shape[1] != channels:
         raise ValueError(f"{op}: expected {channels} channels, got {feats.shape[1]}")
-    _checks.floating(op, feats)
+    checks.floating(op, feats)
     if weight is not None:
-        _checks.same_device(op, "features are", feats, "the layer is", weight)
+        checks.same_device(op, "features are", feats, "the layer is", weight)
         if weight.dtype not in (feats.dtype, accumulator(feats.dtype)):
             raise TypeError(f"{op}: features are {feats.dtype}, the layer is {weight.dtype}")
 

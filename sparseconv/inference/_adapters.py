@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparseconv._tensor import SparseTensor
+from sparseconv.tensor.sparse_tensor import SparseTensor
 
 
 class Adapter:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from sparseconv import backends
-from sparseconv._grid import Grid, _Store
-from sparseconv._tensor import SparseTensor, on_grid
 from sparseconv.backends.contract import Links, Sites
+from sparseconv.geometry.grid import Grid, _Store
 from sparseconv.inference._plan import Plan, Unit, kernel_map, window_of
 from sparseconv.inference._program import Kind
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid
 
 _SLACK = 1.25  # for the gaps between features of different sizes
 _CAPTURING = threading.Lock()  # all graphs are built on the same streams

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 
-from sparseconv import _checks
-from sparseconv._grid import Grid
-from sparseconv._tensor import SparseTensor, is_sparse, on_grid
+from sparseconv.backends import checks
 from sparseconv.functional import normalisation
+from sparseconv.geometry.grid import Grid
 from sparseconv.inference._adapters import Adapter, Holder
 from sparseconv.inference._program import RELU, RESIDUAL, Kind, Op
 from sparseconv.inference._runner import Runner
@@ -24,6 +23,7 @@ from sparseconv.inference._tape import Deferred, Tape
 from sparseconv.nn import BatchNorm, ConvNormAct, Linear, ReLU
 from sparseconv.nn._convolution import Convolution
 from sparseconv.nn._norms import SyncBatchNorm1d
+from sparseconv.tensor.sparse_tensor import SparseTensor, is_sparse, on_grid
 
 _current = threading.local()
 
@@ -39,10 +39,10 @@ def optimize_for_inference(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize_for_inference: expected a Module, got {type(model).__name__}")
-    if dtype is not None and dtype not in _checks.FLOATS:
+    if dtype is not None and dtype not in checks.FLOATS:
         raise TypeError(f"optimize_for_inference: dtype must be a float type, got {dtype}")
     if max_voxels is not None:
-        _checks.positive("max_voxels", max_voxels)
+        checks.positive("max_voxels", max_voxels)
     model = _copy_of(model).eval().requires_grad_(False)
     model.zero_grad()
     for module in model.modules():

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from sparseconv import backends
-from sparseconv._grid import Grid
-from sparseconv._kernel_map import KernelMap
-from sparseconv._tensor import SparseTensor, cat, on_grid
-from sparseconv._window import Window
 from sparseconv.backends.contract import Epilogue, accumulator
 from sparseconv.functional import convolution, normalisation
+from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.kernel_map import KernelMap
+from sparseconv.geometry.window import Window
 from sparseconv.inference._program import ADD_INTO, ADD_ROWS, Kind, Op, Program, Step
 from sparseconv.nn import Linear
 from sparseconv.nn._unit import residual_features
+from sparseconv.tensor.sparse_tensor import SparseTensor, cat, on_grid
 
 _FOLLOWERS = ({Kind.NORM}, {Kind.ADD, Kind.RESIDUAL}, {Kind.RELU})
 

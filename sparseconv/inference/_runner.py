@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from sparseconv import backends
-from sparseconv._grid import Grid
-from sparseconv._tensor import SparseTensor
 from sparseconv.backends._options import chosen
+from sparseconv.geometry.grid import Grid
 from sparseconv.inference._graph import Graph, Level, Levels, grid_at, locate
 from sparseconv.inference._plan import Plan
 from sparseconv.inference._program import Program
+from sparseconv.tensor.sparse_tensor import SparseTensor
 
 _LEAST_UNITS = 8  # a shorter plan gains less from a graph than copying in and out costs
 _MOST_PROGRAMS = 16

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from sparseconv._tensor import SparseTensor, on_grid
 from sparseconv.inference._program import ADD, ADD_INTO, ADD_ROWS, CAT, INPUT, Fields, Op, Program
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid
 
 Run = Callable[[Program, list[SparseTensor]], list[SparseTensor]]
 

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparseconv import _checks, from_dense
-from sparseconv import _tensor as native
+from sparseconv import from_dense
+from sparseconv.backends import checks
 from sparseconv.minkowski._common import MinkowskiModuleBase, require
 from sparseconv.minkowski._field import TensorField
 from sparseconv.minkowski._nonlinearity import MinkowskiLinear
 from sparseconv.minkowski._sparse_tensor import SparseTensor, on_map
 from sparseconv.minkowski._tensor import Tensor
+from sparseconv.tensor import sparse_tensor as native
 
 __all__ = [
     "MinkowskiLinear",
@@ -91,7 +92,7 @@ def to_sparse(
     device: Any = None,
 ) -> SparseTensor:
     """The sites of ``x`` that have a non-zero channel. ``format`` is like "BCHW" or "BXXC"."""
-    _checks.tensor("to_sparse: x", x)
+    checks.tensor("to_sparse: x", x)
     if coordinates is not None:
         raise ValueError("to_sparse finds the coordinates itself; to_sparse_all takes given ones")
     if format is not None:
@@ -109,7 +110,7 @@ def to_sparse_all(
     dense_tensor: torch.Tensor, coordinates: torch.Tensor | None = None
 ) -> SparseTensor:
     """Every site of ``dense_tensor`` [B, C, ...], at `dense_coordinates` by default."""
-    _checks.tensor("to_sparse_all: dense_tensor", dense_tensor)
+    checks.tensor("to_sparse_all: dense_tensor", dense_tensor)
     coordinates = dense_coordinates(dense_tensor.shape) if coordinates is None else coordinates
     features = dense_tensor.movedim(1, -1).flatten(0, -2)
     return SparseTensor(features, coordinates, device=dense_tensor.device)

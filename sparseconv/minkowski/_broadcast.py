@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from sparseconv import _checks, _points
-from sparseconv._grid import Grid
+from sparseconv.backends import checks
+from sparseconv.geometry.grid import Grid
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, require
 from sparseconv.minkowski._enums import BroadcastMode
 from sparseconv.minkowski._field import tensor_on
@@ -14,12 +14,13 @@ from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
 from sparseconv.minkowski._sparse_tensor import SparseTensor, from_arguments
 from sparseconv.minkowski._tensor import Tensor
+from sparseconv.tensor import sampling
 
 
 def _at_origin(summary: SparseTensor) -> Grid:
     """The summary's sites, moved to where global pooling puts them."""
     whole = (0,) * summary.D
-    origins, repeats = _points.merge_sites(_points.cells_of(summary._x.coords, whole), whole)
+    origins, repeats = sampling.merge_sites(sampling.cells_of(summary._x.coords, whole), whole)
     if repeats is not None:
         raise ValueError(
             f"broadcast: expected one site a sample, got {len(summary)} for {len(origins)} samples"
@@ -30,13 +31,13 @@ def _at_origin(summary: SparseTensor) -> Grid:
 def _copies(x: Tensor, summary: SparseTensor) -> torch.Tensor:
     require("broadcast: the input", x, Tensor)
     require("broadcast: input_glob", summary, SparseTensor)
-    _checks.same_device("broadcast", "the input is", x._F, "input_glob is", summary._F)
+    checks.same_device("broadcast", "the input is", x._F, "input_glob is", summary._F)
     manager = x._manager
     if summary._manager is manager and not any(summary.tensor_stride):
         matrix = manager._membership(x.coordinate_key, summary.coordinate_map_key)
     else:
-        matrix = _points.sample_membership(_at_origin(summary), manager._rows(x.coordinate_key))
-    return _points.copy_rows(summary._F, matrix)
+        matrix = sampling.sample_membership(_at_origin(summary), manager._rows(x.coordinate_key))
+    return sampling.copy_rows(summary._F, matrix)
 
 
 def _combine(x: Tensor, summary: SparseTensor, mode: BroadcastMode) -> Tensor:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparseconv import _checks
-from sparseconv._modules import weight_and_bias
-from sparseconv._tensor import on_grid
+from sparseconv.backends import checks
+from sparseconv.backends.torch_internals import weight_and_bias
 from sparseconv.functional import convolution
 from sparseconv.functional.depthwise import depthwise
 from sparseconv.inference._adapters import Adapter
@@ -21,6 +20,7 @@ from sparseconv.minkowski._manager import CoordinateManager
 from sparseconv.minkowski._maps import is_set, kernel_map
 from sparseconv.minkowski._sparse_tensor import SparseTensor, from_arguments, on_map
 from sparseconv.nn import Conv, ConvTranspose
+from sparseconv.tensor.sparse_tensor import on_grid
 
 Sites = torch.Tensor | CoordinateMapKey | SparseTensor | None
 
@@ -58,7 +58,7 @@ def _operands(
         return x._x._features, None
     if bias.numel() != shape[-1]:
         raise ValueError(f"{name}: bias must be [1, {shape[-1]}], got {list(bias.shape)}")
-    _checks.same_device(name, "kernel is", kernel, "bias is", bias)
+    checks.same_device(name, "kernel is", kernel, "bias is", bias)
     return x._x._features, bias.reshape(-1)
 
 
@@ -111,9 +111,9 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase, Adapter):
         )
         offsets, centre = generator._window.offsets(generator._stride), (0,) * self.dimension
         self.use_mm = generator._unit_stride and offsets == (centre,)
-        self.in_channels = _checks.positive("in_channels", in_channels)
+        self.in_channels = checks.positive("in_channels", in_channels)
         unused_head = self.use_mm and not is_transpose and out_channels == 0
-        self.out_channels = 0 if unused_head else _checks.positive("out_channels", out_channels)
+        self.out_channels = 0 if unused_head else checks.positive("out_channels", out_channels)
         shape = self._kernel_shape(self.in_channels, self.out_channels)
         self.kernel = nn.Parameter(torch.empty(shape))
         self.register_parameter(
@@ -286,7 +286,7 @@ class MinkowskiChannelwiseConvolution(MinkowskiModuleBase):
     ) -> None:
         super().__init__()
         generator = layer_generator(kernel_generator, (kernel_size, stride, dilation), dimension)
-        self.in_channels = _checks.positive("in_channels", in_channels)
+        self.in_channels = checks.positive("in_channels", in_channels)
         self.kernel_generator, self.dimension = generator, generator.dimension
         self.kernel_shape = generator._window.volume, self.in_channels
         self.kernel = nn.Parameter(torch.empty(self.kernel_shape))

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparseconv._grid import Grid
-from sparseconv._tensor import SparseTensor, on_grid
+from sparseconv.geometry.grid import Grid
 from sparseconv.minkowski._common import convert_to_int_list
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid
 
 
 def _steps(x: SparseTensor, contract: bool) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sparseconv import _checks, _points
+from sparseconv.backends import checks
 from sparseconv.functional.pooling import group_matrix
 from sparseconv.minkowski._common import StrideType, convert_to_int_list, require
 from sparseconv.minkowski._enums import (
@@ -25,6 +25,7 @@ from sparseconv.minkowski._tensor import (
     check_stride,
     merge,
 )
+from sparseconv.tensor import sampling
 
 _Mode = SparseTensorQuantizationMode
 
@@ -100,18 +101,18 @@ class TensorField(Tensor):
 
     def splat(self) -> SparseTensor:
         """Spread each point over the 2^D corners of its cell, with multilinear weights."""
-        _checks.floating("splat", self._F)
+        checks.floating("splat", self._F)
         manager, ones = self._manager, (1,) * self._manager.D
         points = manager._as_points(self._C)
-        corners = _points.corners_of(points, ones).flatten(0, 1)
+        corners = sampling.corners_of(points, ones).flatten(0, 1)
         key, _ = manager._insert(corners, ones, samples=manager._samples(self.coordinate_key))
-        matrix = _points.linear_matrix(manager._grid(key), points)
+        matrix = sampling.linear_matrix(manager._grid(key), points)
         return in_manager(matrix._multiply(self._F, transposed=True), key, manager)
 
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> torch.Tensor:
         """The row of each point's cell in a map, or -1."""
         points = self._manager._field(self.coordinate_field_map_key).points
-        return _points.cell_rows(self._manager._grid(sparse_tensor_map_key), points)
+        return sampling.cell_rows(self._manager._grid(sparse_tensor_map_key), points)
 
 
 def _check_mode(mode: SparseTensorQuantizationMode) -> None:

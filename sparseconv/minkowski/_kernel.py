@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparseconv import _checks
-from sparseconv._window import Window
+from sparseconv.backends import checks
+from sparseconv.geometry.window import Window
 from sparseconv.minkowski._common import StrideType, convert_to_int_list, require
 from sparseconv.minkowski._enums import RegionType
 from sparseconv.nn import Kernel
@@ -39,8 +39,8 @@ class KernelGenerator:
         axis_types: Sequence[RegionType] | None = None,
         dimension: int = -1,
     ) -> None:
-        if dimension is None or not 1 <= dimension <= _checks.MAX_DIMS:
-            raise ValueError(f"dimension must be from 1 to {_checks.MAX_DIMS}, got {dimension}")
+        if dimension is None or not 1 <= dimension <= checks.MAX_DIMS:
+            raise ValueError(f"dimension must be from 1 to {checks.MAX_DIMS}, got {dimension}")
         require("region_type", region_type, RegionType)
         if axis_types is not None and any(kind != region_type for kind in axis_types):
             raise ValueError(
@@ -67,7 +67,7 @@ class KernelGenerator:
             for each in (self.kernel_size, self.kernel_stride, self.kernel_dilation)
         )
         self._kernel = _kernel(self.region_type, size, self.region_offsets)
-        self._stride = _checks.per_axis("stride", stride, self.dimension)
+        self._stride = checks.per_axis("stride", stride, self.dimension)
         self._region = _region(self._kernel, dilation)
         vars(self).pop("_window", None)
         # Whether a pooling window is the output's cell.
@@ -113,7 +113,7 @@ def _kernel(region_type: RegionType, size: list[int], offsets: Any) -> Kernel | 
 def _region(kernel: Kernel | tuple[int, ...], dilation: list[int]) -> Window:
     if not isinstance(kernel, Kernel):  # a box takes any dilation along an axis of size 1
         dilation = [step if size > 1 else 1 for size, step in zip(kernel, dilation, strict=True)]
-    return window_of(kernel, _checks.per_axis("dilation", dilation, len(dilation)))
+    return window_of(kernel, checks.per_axis("dilation", dilation, len(dilation)))
 
 
 def layer_generator(

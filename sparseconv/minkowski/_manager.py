@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseconv import _checks, _points
+from sparseconv.backends import checks
 from sparseconv.minkowski._common import StrideType, convert_to_int_list, require
 from sparseconv.minkowski._enums import (
     CoordinateMapType,
@@ -21,6 +21,7 @@ from sparseconv.minkowski._enums import (
 from sparseconv.minkowski._kernel import KernelGenerator
 from sparseconv.minkowski._key import CoordinateMapKey, Name
 from sparseconv.minkowski._maps import Field, Maps, Samples, kernel_map
+from sparseconv.tensor import sampling
 
 _EXACT = 2**24  # float32 holds every integer up to this
 KeyOrStride = CoordinateMapKey | StrideType
@@ -42,8 +43,8 @@ class CoordinateManager(Maps):
         allocator_type: GPUMemoryAllocatorType | None = None,
         minkowski_algorithm: MinkowskiAlgorithm | None = None,
     ) -> None:
-        if not 1 <= D <= _checks.MAX_DIMS:
-            raise ValueError(f"expected 1 to {_checks.MAX_DIMS} spatial axes, got D = {D}")
+        if not 1 <= D <= checks.MAX_DIMS:
+            raise ValueError(f"expected 1 to {checks.MAX_DIMS} spatial axes, got D = {D}")
         super().__init__(D)
         self.minkowski_algorithm = minkowski_algorithm or MinkowskiAlgorithm.DEFAULT
         self._map_type = coordinate_map_type
@@ -91,7 +92,7 @@ class CoordinateManager(Maps):
         if inverse is None:
             rows = torch.arange(len(grid), device=grid.device)
             return key, (rows, rows.clone())
-        return key, (_points.first_members(inverse, len(grid)), inverse)
+        return key, (sampling.first_members(inverse, len(grid)), inverse)
 
     def insert_and_map(
         self, coordinates: Tensor, tensor_stride: StrideType = 1, string_id: str = ""
@@ -118,8 +119,8 @@ class CoordinateManager(Maps):
         self, field_key: CoordinateMapKey, stride: StrideType, label: str = ""
     ) -> tuple[CoordinateMapKey, Tensor | None]:
         field = self._field(field_key)
-        steps = _checks.per_axis("tensor_stride", convert_to_int_list(stride, self.D), self.D)
-        cells = _points.cells_of(field.points, steps)
+        steps = checks.per_axis("tensor_stride", convert_to_int_list(stride, self.D), self.D)
+        cells = sampling.cells_of(field.points, steps)
         key, inverse = self._insert(cells, steps, label, field.samples)
         self._voxelized.setdefault(field_key._name, []).append(key)
         return key, inverse
@@ -164,14 +165,14 @@ class CoordinateManager(Maps):
         return self._in_cells(self._grid(in_key).coords, stride_key)
 
     def _in_cells(self, points: Tensor, key: CoordinateMapKey) -> tuple[Tensor, Tensor]:
-        cells = _points.cell_rows(self._grid(key), points)
+        cells = sampling.cell_rows(self._grid(key), points)
         rows = torch.nonzero(cells >= 0)[:, 0]
         return rows, cells[rows]
 
     def stride(
         self, coordinate_map_key: CoordinateMapKey, stride: StrideType, string_id: str = ""
     ) -> CoordinateMapKey:
-        factor = _checks.per_axis("stride", convert_to_int_list(stride, self.D), self.D)
+        factor = checks.per_axis("stride", convert_to_int_list(stride, self.D), self.D)
         if max(factor) == 1 and not string_id:
             return self._map(coordinate_map_key).key
         return self._strided(coordinate_map_key, factor, string_id)
@@ -259,7 +260,7 @@ class CoordinateManager(Maps):
         self, key: CoordinateMapKey, samples: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Site, row of ``samples`` and weight, for each corner that the map has."""
-        sites, points, weights = _points.linear_weights(self._grid(key), self._as_points(samples))
+        sites, points, weights = sampling.linear_weights(self._grid(key), self._as_points(samples))
         dtype = samples.dtype if samples.is_floating_point() else torch.float32
         return sites.int(), points.int(), weights.to(dtype)
 
@@ -308,7 +309,7 @@ def clear_global_coordinate_manager() -> None:
 
 def manager_for(coordinates: Tensor, algorithm: MinkowskiAlgorithm | None) -> CoordinateManager:
     """The manager of a tensor that was given none."""
-    _checks.tensor("coordinates", coordinates)
+    checks.tensor("coordinates", coordinates)
     if coordinates.ndim != 2:
         raise ValueError(f"coordinates must be [N, 1 + D], got {list(coordinates.shape)}")
     sharing = _mode == SparseTensorOperationMode.SHARE_COORDINATE_MANAGER

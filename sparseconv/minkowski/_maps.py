@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseconv import _checks, _points
-from sparseconv._grid import Grid, finer_stride, united
-from sparseconv._kernel_map import KernelMap
+from sparseconv.backends import checks
 from sparseconv.backends.contract import Sites
 from sparseconv.blas._matrix import SparseMatrix
+from sparseconv.geometry.grid import Grid, finer_stride, united
+from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.minkowski._common import require
 from sparseconv.minkowski._kernel import KernelGenerator
 from sparseconv.minkowski._key import CoordinateMapKey, Name
+from sparseconv.tensor import sampling
 
 
 @dataclass(eq=False)
@@ -125,14 +126,14 @@ class Maps:
 
     def _check(self, coords: Tensor) -> None:
         """Raise unless ``coords`` could be one of this manager's."""
-        _checks.tensor("coordinates", coords)
+        checks.tensor("coordinates", coords)
         if coords.ndim != 2 or coords.shape[1] != 1 + self.D:
             raise ValueError(
                 f"coordinates must be [N, {1 + self.D}], batch index first, "
                 f"got {list(coords.shape)}"
             )
         if (first := self._first_samples()) is not None:
-            _checks.same_device("CoordinateManager", "it is", first.coords, "coordinates", coords)
+            checks.same_device("CoordinateManager", "it is", first.coords, "coordinates", coords)
 
     def _check_axes(self, generator: KernelGenerator) -> None:
         if generator.dimension != self.D:
@@ -154,10 +155,10 @@ class Maps:
         """A new map, and the site of each row if any repeats. Real coordinates are floored."""
         self._check(coords)
         if coords.is_floating_point():
-            coords = _checks.to_int32("coordinates", coords.detach().double().floor())
+            coords = checks.to_int32("coordinates", coords.detach().double().floor())
         whole = not any(stride)  # as after global pooling
-        steps = tuple(stride) if whole else _checks.per_axis("tensor_stride", stride, self.D)
-        grid, inverse = _points.merge_sites(coords, steps)
+        steps = tuple(stride) if whole else checks.per_axis("tensor_stride", stride, self.D)
+        grid, inverse = sampling.merge_sites(coords, steps)
         return self._add(grid, samples, label), inverse
 
     def _strided(
@@ -222,8 +223,8 @@ class Maps:
         pair = key._name, key._of_field, cells._name
         if pair not in self._memberships:
             grid = self._grid(cells)
-            rows = _points.cell_rows(grid, self._rows(key))
-            self._memberships[pair] = _points.membership(rows, len(grid))
+            rows = sampling.cell_rows(grid, self._rows(key))
+            self._memberships[pair] = sampling.membership(rows, len(grid))
         return self._memberships[pair]
 
     def _union(self, keys: Sequence[CoordinateMapKey]) -> tuple[CoordinateMapKey, Sequence[Tensor]]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparseconv import _checks, blas
+from sparseconv import blas
+from sparseconv.backends import checks
 from sparseconv.blas import _arguments
 from sparseconv.blas._build import checked_structure
 from sparseconv.blas._matrix import fixed
@@ -18,17 +19,17 @@ from sparseconv.minkowski._common import Operation
 
 def _indices(given: Tensor) -> Tensor:
     """MinkowskiEngine casts indices of any type."""
-    _checks.tensor("indices", given)
+    checks.tensor("indices", given)
     return given if given.dtype is torch.int32 else given.long()
 
 
 def _structure(op: str, rows: Tensor, cols: Tensor, size: Sequence[int], mat: Tensor) -> Structure:
-    _checks.tensor(f"{op}: mat", mat)
-    _checks.floating(op, mat)
+    checks.tensor(f"{op}: mat", mat)
+    checks.floating(op, mat)
     if len(size) != 2 or mat.ndim != 2 or len(mat) != size[1]:
         raise ValueError(f"{op}: cannot multiply size {list(size)} by {list(mat.shape)}")
     structure = checked_structure(op, _indices(rows), _indices(cols), _arguments.shape(op, size))
-    _checks.same_device(op, "rows are", rows, "mat is", mat)
+    checks.same_device(op, "rows are", rows, "mat is", mat)
     return structure
 
 
@@ -47,10 +48,10 @@ def spmm(
     no effect.
     """
     entries = _structure("spmm", rows, cols, size, mat)
-    _checks.tensor("spmm: vals", vals)
+    checks.tensor("spmm: vals", vals)
     if vals.shape not in (rows.shape, (*rows.shape, 1)):
         raise ValueError(f"spmm: rows are {list(rows.shape)}, but vals {list(vals.shape)}")
-    _checks.same_device("spmm", "vals are", vals, "mat is", mat)
+    checks.same_device("spmm", "vals are", vals, "mat is", mat)
     return fixed(entries.rows, entries.cols, entries.shape, weights=vals.flatten())._multiply(mat)
 
 

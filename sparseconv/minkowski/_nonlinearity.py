@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparseconv._modules import hooked
-from sparseconv._tensor import on_grid
+from sparseconv.backends.torch_internals import hooked
 from sparseconv.functional import convolution
 from sparseconv.inference._adapters import Adapter
 from sparseconv.minkowski._common import MinkowskiModuleBase, require
 from sparseconv.minkowski._sparse_tensor import SparseTensor, on_map
 from sparseconv.minkowski._tensor import Tensor
 from sparseconv.nn import Linear, ReLU
+from sparseconv.tensor.sparse_tensor import on_grid
 
 
 def _on_features(layer: Adapter, module: Any, x: Tensor) -> Tensor:

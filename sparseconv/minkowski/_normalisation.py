@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparseconv._tensor import on_grid
 from sparseconv.functional import normalisation, sample_norm
 from sparseconv.inference._adapters import Adapter
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, require
@@ -18,6 +17,7 @@ from sparseconv.minkowski._manager import CoordinateManager
 from sparseconv.minkowski._sparse_tensor import SparseTensor, on_map
 from sparseconv.minkowski._tensor import Tensor
 from sparseconv.nn import BatchNorm
+from sparseconv.tensor.sparse_tensor import on_grid
 
 
 class MinkowskiBatchNorm(nn.Module, Adapter):

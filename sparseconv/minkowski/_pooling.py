@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from sparseconv import _checks
-from sparseconv._grid import Grid
-from sparseconv._window import MAX_VOLUME, Window
+from sparseconv.backends import checks
 from sparseconv.blas._matrix import SparseMatrix, fixed
 from sparseconv.functional import pooling
+from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.window import MAX_VOLUME, Window
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, StrideType, require
 from sparseconv.minkowski._convolution import Sites, key_of, output_key
 from sparseconv.minkowski._enums import PoolingMode
@@ -45,7 +45,7 @@ def _pool_locally(
     x: SparseTensor, mode: PoolingMode, generator: KernelGenerator, transposed: bool, sites: Sites
 ) -> SparseTensor:
     require("pooling: the input", x, SparseTensor)
-    _checks.floating("pooling", x._F)
+    checks.floating("pooling", x._F)
     manager, reduce = x._manager, _reduction(mode, "LOCAL")
     if transposed and reduce == "max":
         raise ValueError("transposed pooling sums, so its mode cannot be LOCAL_MAX_POOLING")
@@ -66,7 +66,7 @@ def _pool_locally(
 
 def _pool_globally(x: Tensor, mode: PoolingMode, key: CoordinateMapKey | None) -> SparseTensor:
     require("global pooling: the input", x, Tensor)
-    _checks.floating("global pooling", x._F)
+    checks.floating("global pooling", x._F)
     manager, reduce = x._manager, _reduction(mode, "GLOBAL")
     if key is None or not is_set(key):
         key = manager._report(key, manager._origin(manager._samples(x.coordinate_key)))

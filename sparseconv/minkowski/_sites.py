@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from sparseconv import _checks
-from sparseconv._tensor import placed, prune
+from sparseconv.backends import checks
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, require
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
 from sparseconv.minkowski._sparse_tensor import SparseTensor, from_arguments, in_manager, on_map
+from sparseconv.tensor.sparse_tensor import placed, prune
 
 
 def _prune(x: SparseTensor, mask: torch.Tensor) -> SparseTensor:
     require("pruning: the input", x, SparseTensor)
-    _checks.tensor("mask", mask)
+    checks.tensor("mask", mask)
     # MinkowskiEngine takes bytes as well, and code for it often leaves the mask on the CPU.
     mask = (mask.bool() if mask.dtype is torch.uint8 else mask).to(x.device)
     manager, kept = x._manager, prune(x._x, mask)

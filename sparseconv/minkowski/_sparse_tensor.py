@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sparseconv import _checks, _points
-from sparseconv import _tensor as native
-from sparseconv._grid import Grid
+from sparseconv.backends import checks
 from sparseconv.backends.contract import Sites
 from sparseconv.functional.pooling import group_matrix
+from sparseconv.geometry.grid import Grid
 from sparseconv.minkowski import _dense
 from sparseconv.minkowski._common import StrideType, convert_to_int_list, require
 from sparseconv.minkowski._enums import (
@@ -24,6 +23,8 @@ from sparseconv.minkowski._enums import (
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
 from sparseconv.minkowski._tensor import REDUCTIONS, Binary, Tensor, arguments, check_stride, merge
+from sparseconv.tensor import sampling
+from sparseconv.tensor import sparse_tensor as native
 
 if TYPE_CHECKING:
     from sparseconv.minkowski._field import TensorField
@@ -171,8 +172,8 @@ class SparseTensor(Tensor):
     def features_at_coordinates(self, query_coordinates: torch.Tensor) -> torch.Tensor:
         """The features [P, C], interpolated multilinearly at real coordinates [P, 1 + D]."""
         points = self._manager._as_points(query_coordinates)
-        _checks.floating("interpolation", self._F)
-        return _points.linear_matrix(self._x.grid, points)._multiply(self._F)
+        checks.floating("interpolation", self._F)
+        return sampling.linear_matrix(self._x.grid, points)._multiply(self._F)
 
     def interpolate(self, X: TensorField) -> TensorField:
         require("interpolate: X", X, _field_class())
@@ -188,12 +189,12 @@ class SparseTensor(Tensor):
             self._require_key("slice", X)
             rows, mode = X.inverse_mapping, self.quantization_mode
             mode = mode if mode in REDUCTIONS else _Mode.UNWEIGHTED_AVERAGE
-            features = _points.copy_rows(self._F, group_matrix(rows, len(self)))
+            features = sampling.copy_rows(self._F, group_matrix(rows, len(self)))
             return _field_class()(features, self._C[rows], 1, None, self._manager, mode)
         if X._manager is not self._manager:
             raise ValueError("slice: the tensor and the field must share a coordinate manager")
         cells = self._manager._membership(X.coordinate_key, self.coordinate_map_key)
-        return X._with(_points.copy_rows(self._F, cells))  # type: ignore[return-value]
+        return X._with(sampling.copy_rows(self._F, cells))  # type: ignore[return-value]
 
     def cat_slice(self, X: Tensor) -> TensorField:
         """`slice`, followed by the channels of ``X``."""

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparseconv import _checks, _points
+from sparseconv.backends import checks
 from sparseconv.blas._matrix import SparseMatrix
 from sparseconv.inference._adapters import Holder
 from sparseconv.minkowski._common import require
 from sparseconv.minkowski._enums import MinkowskiAlgorithm, SparseTensorQuantizationMode
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager, manager_for
+from sparseconv.tensor import sampling
 
 Self = TypeVar("Self", bound="Tensor")
 Binary = Callable[[torch.Tensor, Any], torch.Tensor]
@@ -225,12 +226,12 @@ def arguments(
     device: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None, CoordinateManager]:
     """A constructor's features and coordinates, checked and on ``device``, and its manager."""
-    _checks.tensor("features", features)
+    checks.tensor("features", features)
     if (coordinates is None) == (key is None) or (key is not None and manager is None):
         raise ValueError("expected either coordinates, or a key and its coordinate_manager")
     features = features if device is None else features.to(device)
     if coordinates is not None:
-        _checks.tensor("coordinates", coordinates)
+        checks.tensor("coordinates", coordinates)
         coordinates = coordinates if device is None else coordinates.to(device)
         check_rows(features, coordinates)
         manager = manager_for(coordinates, algorithm) if manager is None else manager
@@ -246,13 +247,13 @@ def check_stride(stride: list[int], key: CoordinateMapKey) -> None:
 
 
 def check_rows(features: torch.Tensor, coordinates: torch.Tensor) -> None:
-    _checks.tensor("features", features)
+    checks.tensor("features", features)
     if features.ndim != 2 or features.shape[:1] != coordinates.shape[:1]:
         raise ValueError(
             f"features must be a matrix with a row for each of the coordinates "
             f"{list(coordinates.shape)}, got {list(features.shape)}"
         )
-    _checks.same_device("features", "they are", features, "coordinates are", coordinates)
+    checks.same_device("features", "they are", features, "coordinates are", coordinates)
 
 
 def merge(
@@ -263,5 +264,5 @@ def merge(
         modes = ", ".join(each.name for each in REDUCTIONS)
         raise ValueError(f"to merge rows, quantization_mode must be one of {modes}; got {mode!r}")
     if REDUCTIONS[mode] != "first":
-        _checks.floating(mode.name, features)
-    return _points.merge_rows(features, matrix, REDUCTIONS[mode])
+        checks.floating(mode.name, features)
+    return sampling.merge_rows(features, matrix, REDUCTIONS[mode])

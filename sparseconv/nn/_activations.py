@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sparseconv._tensor import on_grid, require_sparse
+from sparseconv.tensor.sparse_tensor import on_grid, require_sparse
 
 
 class _OnFeatures(nn.Module):

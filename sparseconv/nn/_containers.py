@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from sparseconv._tensor import SparseTensor, require_sparse
 from sparseconv.functional import normalisation
+from sparseconv.tensor.sparse_tensor import SparseTensor, require_sparse
 
 
 class Pointwise(nn.Module):

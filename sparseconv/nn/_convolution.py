@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from sparseconv import _checks
-from sparseconv._checks import PerAxis
-from sparseconv._grid import Grid
-from sparseconv._kernel_map import KernelMap
-from sparseconv._modules import weight_and_bias
-from sparseconv._tensor import SparseTensor, on_grid
+from sparseconv.backends import checks
+from sparseconv.backends.checks import PerAxis
+from sparseconv.backends.torch_internals import weight_and_bias
 from sparseconv.functional import convolution
 from sparseconv.functional.depthwise import depthwise_groups
+from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.nn._kernel import Kernel
 from sparseconv.nn._windowed import Windowed
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid
 
 
 class Convolution(Windowed):
@@ -36,9 +36,9 @@ class Convolution(Windowed):
         dims: int | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, dilation, dims)
-        self.in_channels = _checks.positive("in_channels", in_channels)
-        self.out_channels = _checks.positive("out_channels", out_channels)
-        self.groups, self.expand = _checks.positive("groups", groups), expand
+        self.in_channels = checks.positive("in_channels", in_channels)
+        self.out_channels = checks.positive("out_channels", out_channels)
+        self.groups, self.expand = checks.positive("groups", groups), expand
         if in_channels % groups or out_channels % groups:
             raise ValueError(
                 f"groups must divide in_channels and out_channels, "
@@ -75,7 +75,7 @@ class Convolution(Windowed):
             raise ValueError(f"{name}: weight must be {list(shape)}, got {list(weight.shape)}")
         feats = convolution.operand(name, x._features, weight, self.in_channels)
         if bias is not None:
-            _checks.same_device(name, "weight is", weight, "bias is", bias)
+            checks.same_device(name, "weight is", weight, "bias is", bias)
             if bias.shape != shape[2:]:
                 raise ValueError(f"{name}: bias must be [{shape[2]}], got {list(bias.shape)}")
         outputs = self._output_grid(inputs) if onto is None else self._target_grid(inputs, onto)

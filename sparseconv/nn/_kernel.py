@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sparseconv import _checks
-from sparseconv._checks import PerAxis
-from sparseconv._window import Window
+from sparseconv.backends import checks
+from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import Offsets
+from sparseconv.geometry.window import Window
 
 
 @dataclass(frozen=True, init=False)
@@ -28,9 +28,9 @@ class Kernel:
         except TypeError:
             raise TypeError(f"Kernel: offsets must be integers [K, D], got {offsets!r}") from None
         lengths = sorted({len(row) for row in rows})
-        if len(lengths) != 1 or not 1 <= lengths[0] <= _checks.MAX_DIMS:
+        if len(lengths) != 1 or not 1 <= lengths[0] <= checks.MAX_DIMS:
             raise ValueError(
-                f"Kernel: expected one or more offsets of one length from 1 to {_checks.MAX_DIMS}, "
+                f"Kernel: expected one or more offsets of one length from 1 to {checks.MAX_DIMS}, "
                 f"got {len(rows)} of lengths {lengths}"
             )
         commonest, count = Counter(rows).most_common(1)[0]
@@ -41,7 +41,7 @@ class Kernel:
     @classmethod
     def cross(cls, size: PerAxis, dims: int = 3) -> Kernel:
         """The centre, then axis by axis +1 ... +r and -r ... -1, for odd sizes 2 r + 1."""
-        sizes = _checks.per_axis("size", size, _checks.positive("dims", dims))
+        sizes = checks.per_axis("size", size, checks.positive("dims", dims))
         if not all(each % 2 for each in sizes):
             raise ValueError(f"a cross-shaped kernel must have odd sizes, got {sizes}")
         offsets = [[0] * dims]

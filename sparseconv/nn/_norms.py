@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseconv import _checks
-from sparseconv._tensor import SparseTensor, on_grid, require_sparse
+from sparseconv.backends import checks
 from sparseconv.functional import pooling, sample_norm, sync_norm
 from sparseconv.nn._pointwise import BatchNorm
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
 
 
 class SyncBatchNorm1d(nn.BatchNorm1d):
@@ -59,7 +59,7 @@ class InstanceNorm(GroupNorm):
     """Normalises each channel over the sites of each sample."""
 
     def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
-        super().__init__(_checks.positive("num_features", num_features), num_features, eps, affine)
+        super().__init__(checks.positive("num_features", num_features), num_features, eps, affine)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from sparseconv._tensor import SparseTensor, on_grid, require_sparse
 from sparseconv.functional import convolution, normalisation
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
 
 
 def _of_bn(name: str) -> Any:

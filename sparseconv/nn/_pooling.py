@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from sparseconv import _checks
-from sparseconv._checks import PerAxis
-from sparseconv._grid import Grid
-from sparseconv._tensor import SparseTensor, on_grid, require_sparse
+from sparseconv.backends import checks
+from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import Sites
 from sparseconv.functional import pooling
+from sparseconv.geometry.grid import Grid
 from sparseconv.nn._kernel import Kernel
 from sparseconv.nn._windowed import Windowed
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
 
 
 class _Pooling(Windowed):
@@ -43,7 +43,7 @@ class _Pool(_Pooling):
 
     def forward(self, x: SparseTensor, onto: SparseTensor | Grid | None = None) -> SparseTensor:
         inputs = self._input_grid(x)
-        _checks.floating(type(self).__name__, x.features)
+        checks.floating(type(self).__name__, x.features)
         outputs = inputs._strided(self.stride) if onto is None else self._target_grid(inputs, onto)
         matrix = pooling.window_matrix(inputs, outputs, self._window)
         return on_grid(pooling.pool(x.features, matrix, self._reduce), outputs)
@@ -88,7 +88,7 @@ class Unpool(_Pooling):
 
     def forward(self, x: SparseTensor, onto: SparseTensor | Grid | None = None) -> SparseTensor:
         inputs = self._input_grid(x)
-        _checks.floating(type(self).__name__, x.features)
+        checks.floating(type(self).__name__, x.features)
         if onto is None:
             outputs = self._finer_grid(inputs, self.expand)
         else:
@@ -107,7 +107,7 @@ class _GlobalPool(nn.Module):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         require_sparse(type(self).__name__, x)
-        _checks.floating(type(self).__name__, x.features)
+        checks.floating(type(self).__name__, x.features)
         batch_size, dims = x.batch_size, len(x.stride)
         samples = torch.arange(batch_size, dtype=torch.int32, device=x.device)
         origins = Sites(nn.functional.pad(samples[:, None], (0, dims)))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseconv._checks import PerAxis
-from sparseconv._grid import Grid
-from sparseconv._modules import hooked
-from sparseconv._tensor import SparseTensor, aligned, on_grid, require_sparse
+from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import Epilogue
+from sparseconv.backends.torch_internals import hooked
 from sparseconv.functional.normalisation import convolve_and_norm, train_in_series
+from sparseconv.geometry.grid import Grid
 from sparseconv.nn._convolution import Conv, Convolution, ConvTranspose
 from sparseconv.nn._pointwise import BatchNorm
+from sparseconv.tensor.sparse_tensor import SparseTensor, aligned, on_grid, require_sparse
 
 
 class ConvNormAct(nn.Module):

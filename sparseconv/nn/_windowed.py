@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from torch import nn
 
-from sparseconv import _checks
-from sparseconv._checks import PerAxis
-from sparseconv._grid import Grid, finer_stride
-from sparseconv._tensor import SparseTensor, require_sparse
-from sparseconv._window import Window
+from sparseconv.backends import checks
+from sparseconv.backends.checks import PerAxis
+from sparseconv.geometry.grid import Grid, finer_stride
+from sparseconv.geometry.window import Window
 from sparseconv.nn._kernel import Kernel
+from sparseconv.tensor.sparse_tensor import SparseTensor, require_sparse
 
 
 def window_of(kernel_size: PerAxis | Kernel, dilation: tuple[int, ...]) -> Window:
     if isinstance(kernel_size, Kernel):
         return kernel_size._window(dilation)
-    return Window(_checks.per_axis("kernel_size", kernel_size, len(dilation)), dilation)
+    return Window(checks.per_axis("kernel_size", kernel_size, len(dilation)), dilation)
 
 
 class Windowed(nn.Module):
@@ -29,12 +29,12 @@ class Windowed(nn.Module):
         super().__init__()
         name, fixed = type(self).__name__, getattr(self, "dims", None)
         dims = fixed if dims is None else dims
-        if dims is None or not 1 <= dims <= _checks.MAX_DIMS or fixed not in (None, dims):
-            allowed = fixed or f"from 1 to {_checks.MAX_DIMS}"
+        if dims is None or not 1 <= dims <= checks.MAX_DIMS or fixed not in (None, dims):
+            allowed = fixed or f"from 1 to {checks.MAX_DIMS}"
             raise ValueError(f"{name}: dims must be {allowed}, got {dims}")
         self.dims = dims
-        self.stride = _checks.per_axis("stride", stride, dims)
-        self.dilation = _checks.per_axis("dilation", dilation, dims)
+        self.stride = checks.per_axis("stride", stride, dims)
+        self.dilation = checks.per_axis("dilation", dilation, dims)
         self._window = window_of(kernel_size, self.dilation).checked()
         self.kernel_size = self._window.size
 

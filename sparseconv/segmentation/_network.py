@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from sparseconv import voxelize
-from sparseconv._points import copy_rows
 from sparseconv.functional.pooling import group_matrix
 from sparseconv.models import MinkUNet, Variant
+from sparseconv.tensor.sampling import copy_rows
 
 
 class PointNetwork(nn.Module):

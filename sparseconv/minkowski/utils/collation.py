@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparseconv import _checks
-from sparseconv._voxelize import Array, as_tensor
+from sparseconv.backends import checks
+from sparseconv.tensor.voxelize import Array, as_tensor
 
 __all__ = ["SparseCollation", "batch_sparse_collate", "batched_coordinates", "sparse_collate"]
 
@@ -33,7 +33,7 @@ def batched_coordinates(
     for index, sample in enumerate(samples):
         if dtype is torch.int32:
             whole = sample.detach().double().floor() if sample.is_floating_point() else sample
-            sample = _checks.to_int32("coords", whole)
+            sample = checks.to_int32("coords", whole)
         sample = sample.to("cpu" if device is None else device, dtype)
         parts.append(torch.nn.functional.pad(sample, (1, 0), value=index))
     return torch.cat(parts)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparseconv import _checks, _points
-from sparseconv._grid import distinct
-from sparseconv._voxelize import Array, as_tensor
+from sparseconv.backends import checks
+from sparseconv.geometry.grid import distinct
 from sparseconv.minkowski._common import StrideType
+from sparseconv.tensor import sampling
+from sparseconv.tensor.voxelize import Array, as_tensor
 
 __all__ = [
     "fnv_hash_vec",
@@ -55,15 +56,15 @@ def unique_coordinate_map(
 
     Coordinates are compared as they are, whatever ``tensor_stride`` they have.
     """
-    _checks.tensor("coordinates", coordinates)
+    checks.tensor("coordinates", coordinates)
     _matrix("coordinates", coordinates)
     if coordinates.is_floating_point():
         raise TypeError(f"coordinates must be integers, got {coordinates.dtype}")
-    rows = _checks.to_int32("coordinates", coordinates)
+    rows = checks.to_int32("coordinates", coordinates)
     # The engine takes the first column for a batch index.
-    padded = rows if rows.shape[1] > _checks.MAX_DIMS else torch.nn.functional.pad(rows, (1, 0))
+    padded = rows if rows.shape[1] > checks.MAX_DIMS else torch.nn.functional.pad(rows, (1, 0))
     sites, inverse = distinct(padded)
-    return _points.first_members(inverse, len(sites.coords)), inverse.long()
+    return sampling.first_members(inverse, len(sites.coords)), inverse.long()
 
 
 def _like(model: Any, values: torch.Tensor) -> Any:
@@ -109,7 +110,7 @@ def _voxels(coordinates: Any, size: Any) -> torch.Tensor:
             coordinates = coordinates / torch.tensor(sizes).float().to(coordinates.device)
     values = as_tensor("coordinates", coordinates).detach()
     whole = values.double().floor() if values.is_floating_point() else values
-    return _checks.to_int32("coordinates / quantization_size", whole)
+    return checks.to_int32("coordinates / quantization_size", whole)
 
 
 def sparse_quantize(
@@ -130,7 +131,7 @@ def sparse_quantize(
     coordinates. ``return_maps_only`` leaves just the index and, if asked for, the inverse.
     """
     if not isinstance(coordinates, np.ndarray):
-        _checks.tensor("coordinates", coordinates)
+        checks.tensor("coordinates", coordinates)
     _matrix("coordinates", coordinates)
     if features is not None and len(features) != len(coordinates):
         raise ValueError(f"there are {len(coordinates)} points, but {len(features)} feature rows")

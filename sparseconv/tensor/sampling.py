@@ -10,17 +10,18 @@ import itertools
 import torch
 from torch import Tensor
 
-from sparseconv import _checks, backends
-from sparseconv._grid import Grid, distinct
+from sparseconv import backends
+from sparseconv.backends import checks
 from sparseconv.backends.contract import INT32, Sites
 from sparseconv.blas._matrix import SparseMatrix, fixed
 from sparseconv.functional.pooling import group_matrix, pool
+from sparseconv.geometry.grid import Grid, distinct
 
 
 def merge_sites(coords: Tensor, stride: tuple[int, ...]) -> tuple[Grid, Tensor | None]:
     """The grid of integer ``coords``, and each row's site. That is None if no row repeats."""
-    _checks.integer_coords(coords)
-    sites, backend = Sites(_checks.to_int32("coords", coords)), backends.select(coords)
+    checks.integer_coords(coords)
+    sites, backend = Sites(checks.to_int32("coords", coords)), backends.select(coords)
     repeated_row, least_batch, batch_size = backend.survey(sites)
     inverse = None
     if repeated_row >= 0:
@@ -56,7 +57,7 @@ def cells_of(points: Tensor, stride: tuple[int, ...]) -> Tensor:
             f"points must be [P, {1 + len(stride)}], batch index first, got {list(points.shape)}"
         )
     if points.is_floating_point():
-        points = _checks.to_int32("points", points.detach().double().floor())
+        points = checks.to_int32("points", points.detach().double().floor())
     # A tensor stride of zero is that of a whole sample, whose site is the origin.
     step = torch.tensor((1, *stride), device=points.device)
     return points.long() // step.clamp(min=1) * step
@@ -83,7 +84,7 @@ def linear_weights(grid: Grid, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Site, point and float64 weight of each corner of a point's cell that ``grid`` has."""
     if 0 in grid.stride:
         raise ValueError(f"interpolation needs a positive tensor stride, got {grid.stride}")
-    _checks.same_device("interpolation", "sites are", grid.coords, "points are", points)
+    checks.same_device("interpolation", "sites are", grid.coords, "points are", points)
     corners = corners_of(points, grid.stride)
     inside = corners.clamp(INT32.min, INT32.max)
     rows = grid.lookup(inside.flatten(0, 1)).view(corners.shape[:2])

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from sparseconv import _checks, backends
-from sparseconv._checks import PerAxis
-from sparseconv._kernel_map import KernelMap
-from sparseconv._window import Window
+from sparseconv import backends
+from sparseconv.backends import checks
+from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import INT32, Links, Offsets, Sites
+from sparseconv.geometry.kernel_map import KernelMap
+from sparseconv.geometry.window import Window
 
 _Maps = dict[Window, KernelMap]
 
@@ -77,9 +78,9 @@ class Grid:
     def __init__(
         self, coords: Tensor, *, stride: PerAxis = 1, batch_size: int | None = None
     ) -> None:
-        _checks.integer_coords(coords)
-        self._stride = _checks.per_axis("stride", stride, coords.shape[1] - 1)
-        sites = Sites(_checks.to_int32("coords", coords))
+        checks.integer_coords(coords)
+        self._stride = checks.per_axis("stride", stride, coords.shape[1] - 1)
+        sites = Sites(checks.to_int32("coords", coords))
         needed = backends.select(coords).check(sites)
         if batch_size is not None and operator.index(batch_size) < (needed or 0):
             raise ValueError(f"batch_size is {batch_size}, but coords need at least {needed}")
@@ -149,14 +150,14 @@ class Grid:
 
     def lookup(self, coords: Tensor) -> Tensor:
         """The row of each of ``coords`` [M, 1 + D], or -1: int64 [M]."""
-        _checks.integer_coords(coords)
+        checks.integer_coords(coords)
         if coords.shape[1] != 1 + len(self._stride):
             raise ValueError(
                 f"lookup: the grid has {1 + len(self._stride)} columns, "
                 f"coords has {coords.shape[1]}"
             )
-        _checks.same_device("lookup", "the grid is", self.coords, "coords are", coords)
-        queries, here = Sites(_checks.to_int32("coords", coords)), ((0,) * len(self._stride),)
+        checks.same_device("lookup", "the grid is", self.coords, "coords are", coords)
+        queries, here = Sites(checks.to_int32("coords", coords)), ((0,) * len(self._stride),)
         return backends.select(coords).neighbours(self._store.sites, queries, here)[0].long()
 
     def strided(self, factor: PerAxis) -> Grid:
@@ -164,7 +165,7 @@ class Grid:
 
         Cells come in the order in which their first site does.
         """
-        return self._strided(_checks.per_axis("stride", factor, len(self._stride)))
+        return self._strided(checks.per_axis("stride", factor, len(self._stride)))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Grid:
         return self._moved(lambda coords: coords.to(device, non_blocking=non_blocking))
@@ -237,7 +238,7 @@ class Grid:
         reached = (self.coords[:, None] + sign * steps).flatten(0, 1)
         if lattice is not None:
             reached = reached[(reached % reached.new_tensor((1, *lattice)) == 0).all(1)]
-        return distinct(_checks.to_int32("expanded coordinates", reached))[0]
+        return distinct(checks.to_int32("expanded coordinates", reached))[0]
 
     def _with_sites(self, sites: Sites, batch_size: int) -> Grid:
         """Other sites at the same stride, with the same parent."""
@@ -258,7 +259,7 @@ class Grid:
 
 def distinct(coords: Tensor) -> tuple[Sites, Tensor]:
     """The distinct rows of int32 ``coords`` in order of first appearance, and each row's place."""
-    _checks.integer_coords(coords)
+    checks.integer_coords(coords)
     return backends.select(coords).cells(Sites(coords), (1,) * (coords.shape[1] - 1))
 
 
@@ -285,9 +286,9 @@ def _restore(
 
     `torch.load` calls it for any file, so it checks all that keeps a kernel inside its buffers.
     """
-    _checks.integer_coords(coords)
+    checks.integer_coords(coords)
     coords = coords.int().contiguous()
-    stride = _checks.per_axis("stride", stride, coords.shape[1] - 1)
+    stride = checks.per_axis("stride", stride, coords.shape[1] - 1)
     if parent is not None and (not isinstance(parent, Grid) or len(parent.stride) != len(stride)):
         raise ValueError(f"a stored grid of {len(stride)} axes cannot have the parent {parent!r}")
     grid = Grid._of(Sites(coords), stride, batch_size, parent)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from sparseconv import _checks, backends
-from sparseconv._checks import PerAxis
-from sparseconv._grid import Grid, united
+from sparseconv import backends
+from sparseconv.backends import checks
+from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import Sites
+from sparseconv.geometry.grid import Grid, united
 
 
 class SparseTensor:
@@ -120,7 +121,7 @@ class SparseTensor:
             least = coords[:, 1:].amin(0).tolist()
             raise ValueError(f"dense: sites reach down to {least}, below the origin {start}")
         needed = (index.amax(0) + 1).tolist() if len(index) else [0] * dims
-        size = needed if shape is None else list(_checks.per_axis("shape", shape, dims))
+        size = needed if shape is None else list(checks.per_axis("shape", shape, dims))
         if any(need > have for need, have in zip(needed, size, strict=True)):
             raise ValueError(f"dense: the sites need shape {needed}, got {size}")
         out = self.features.new_zeros(self.batch_size, *size, self.features.shape[1])
@@ -206,21 +207,21 @@ def require_sparse(op: str, x: object) -> None:
 
 
 def _check_features(features: Tensor, grid: Grid) -> None:
-    _checks.tensor("features", features)
+    checks.tensor("features", features)
     coords = grid._store.sites.coords
     if features.ndim != 2 or features.shape[0] != coords.shape[0]:
         raise ValueError(
             f"features must be [{coords.shape[0]}, C] to match coords {list(coords.shape)}, "
             f"got {list(features.shape)}"
         )
-    _checks.same_device("SparseTensor", "features are", features, "coords are", coords)
+    checks.same_device("SparseTensor", "features are", features, "coords are", coords)
 
 
 def _same_rows(op: str, a: Grid, b: Grid) -> bool:
     """Whether two grids are known to line up. Raises if they never could."""
     if a._store is b._store:
         return True
-    _checks.same_device(op, "one operand is", a.coords, "the other", b.coords)
+    checks.same_device(op, "one operand is", a.coords, "the other", b.coords)
     if a.stride != b.stride:
         raise ValueError(f"{op}: the operands have tensor strides {a.stride} and {b.stride}")
     return False
@@ -251,12 +252,12 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
 def prune(x: SparseTensor, mask: Tensor) -> SparseTensor:
     """Keep the rows where the boolean ``mask`` [N] is true, in their order."""
     require_sparse("prune", x)
-    _checks.tensor("mask", mask)
+    checks.tensor("mask", mask)
     if mask.dtype is not torch.bool:
         raise TypeError(f"prune: mask must be torch.bool, got {mask.dtype}")
     if mask.shape != x.features.shape[:1]:
         raise ValueError(f"prune: mask must be [{len(x)}], got {list(mask.shape)}")
-    _checks.same_device("prune", "features are", x.features, "mask is", mask)
+    checks.same_device("prune", "features are", x.features, "mask is", mask)
     rows = torch.nonzero(mask)[:, 0]
     grid = x.grid._with_sites(Sites(x.coords[rows]), x.batch_size)
     return on_grid(x.features.index_select(0, rows), grid)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparseconv import _checks
-from sparseconv._checks import PerAxis
-from sparseconv._tensor import SparseTensor
+from sparseconv.backends import checks
+from sparseconv.backends.checks import PerAxis
+from sparseconv.tensor.sparse_tensor import SparseTensor
 
 
 def from_dense(
@@ -24,25 +24,25 @@ def from_dense(
     By default that is wherever some channel is not zero. Index i becomes the site
     ``origin + i * stride``, and sites come in row-major order.
     """
-    _checks.tensor("from_dense: dense", dense)
+    checks.tensor("from_dense: dense", dense)
     dims = dense.ndim - 2
-    if not 1 <= dims <= _checks.MAX_DIMS:
+    if not 1 <= dims <= checks.MAX_DIMS:
         raise ValueError(
-            f"from_dense: expected [B, C] and 1 to {_checks.MAX_DIMS} spatial axes, "
+            f"from_dense: expected [B, C] and 1 to {checks.MAX_DIMS} spatial axes, "
             f"got {list(dense.shape)}"
         )
     last = dense.movedim(1, -1)
     mask = (last != 0).any(-1) if mask is None else mask
-    _checks.tensor("from_dense: mask", mask)
+    checks.tensor("from_dense: mask", mask)
     if mask.dtype is not torch.bool:
         raise TypeError(f"from_dense: mask must be torch.bool, got {mask.dtype}")
     if mask.shape != last.shape[:-1]:
         raise ValueError(
             f"from_dense: mask must be {list(last.shape[:-1])}, got {list(mask.shape)}"
         )
-    _checks.same_device("from_dense", "dense is", dense, "mask is", mask)
+    checks.same_device("from_dense", "dense is", dense, "mask is", mask)
     steps, start = (
-        _checks.per_axis("stride", stride, dims),
+        checks.per_axis("stride", stride, dims),
         [0] * dims if origin is None else origin,
     )
     if len(start) != dims:

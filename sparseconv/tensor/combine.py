@@ -6,9 +6,9 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from sparseconv._grid import Grid
-from sparseconv._points import copy_rows, sample_membership
-from sparseconv._tensor import SparseTensor, on_grid, require_sparse
+from sparseconv.geometry.grid import Grid
+from sparseconv.tensor.sampling import copy_rows, sample_membership
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
 
 
 def union(tensors: Sequence[SparseTensor]) -> SparseTensor:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseconv import _checks, _points
-from sparseconv._grid import Grid, distinct
-from sparseconv._tensor import SparseTensor, on_grid, require_sparse
+from sparseconv.backends import checks
 from sparseconv.functional.pooling import group_matrix
+from sparseconv.geometry.grid import Grid, distinct
+from sparseconv.tensor import sampling
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
 
 Array = Tensor | np.ndarray
 _REDUCTIONS = ("mean", "sum", "max", "first")
@@ -45,9 +46,9 @@ def voxelize(
     located, batch_size = _located("voxelize", points, voxel_size, batch)
     features = _features("voxelize", features, located)
     if reduce != "first":
-        _checks.floating("voxelize", features)
-    sites, inverse = distinct(_checks.to_int32("voxelize: points / voxel_size", located.floor_()))
-    merged = _points.merge_rows(features, group_matrix(inverse, len(sites.coords)), reduce)
+        checks.floating("voxelize", features)
+    sites, inverse = distinct(checks.to_int32("voxelize: points / voxel_size", located.floor_()))
+    merged = sampling.merge_rows(features, group_matrix(inverse, len(sites.coords)), reduce)
     inverse = inverse.long()
     setattr(inverse, INVERSE_MARK, True)
     grid = Grid._of(sites, (1,) * (located.shape[1] - 1), batch_size)
@@ -67,11 +68,11 @@ def splat(
     """
     located, batch_size = _located("splat", points, voxel_size, batch)
     features, ones = _features("splat", features, located), (1,) * (located.shape[1] - 1)
-    _checks.floating("splat", features)
-    corners = _points.corners_of(located, ones).flatten(0, 1)
-    sites, _ = distinct(_checks.to_int32("splat: points / voxel_size", corners))
+    checks.floating("splat", features)
+    corners = sampling.corners_of(located, ones).flatten(0, 1)
+    sites, _ = distinct(checks.to_int32("splat: points / voxel_size", corners))
     grid = Grid._of(sites, ones, batch_size)
-    return on_grid(_points.linear_matrix(grid, located)._multiply(features, transposed=True), grid)
+    return on_grid(sampling.linear_matrix(grid, located)._multiply(features, transposed=True), grid)
 
 
 def devoxelize(
@@ -86,8 +87,8 @@ def devoxelize(
     ``voxel_size`` is that of `voxelize`, whatever the tensor stride of ``x``.
     """
     located = _located_on("devoxelize", x, points, voxel_size, batch)
-    matrix = _points.membership(_points.cell_rows(x.grid, located), len(x))
-    return _points.copy_rows(x.features, matrix)
+    matrix = sampling.membership(sampling.cell_rows(x.grid, located), len(x))
+    return sampling.copy_rows(x.features, matrix)
 
 
 def interpolate(
@@ -103,8 +104,8 @@ def interpolate(
     as zero. The points get no gradient.
     """
     located = _located_on("interpolate", x, points, voxel_size, batch)
-    _checks.floating("interpolate", x.features)
-    return _points.linear_matrix(x.grid, located)._multiply(x.features)
+    checks.floating("interpolate", x.features)
+    return sampling.linear_matrix(x.grid, located)._multiply(x.features)
 
 
 def _located_on(
@@ -120,7 +121,7 @@ def _located_on(
         raise ValueError(
             f"{op}: the tensor has {len(x.stride)} spatial axes, points have {located.shape[1] - 1}"
         )
-    _checks.same_device(op, "the tensor is", x.features, "points are", located)
+    checks.same_device(op, "the tensor is", x.features, "points are", located)
     if batch is None and x.batch_size > 1:
         raise ValueError(f"{op}: the tensor has {x.batch_size} samples, but batch is None")
     return located
@@ -131,9 +132,9 @@ def _located(
 ) -> tuple[Tensor, int]:
     """The points in voxels after their batch index, float64 [P, 1 + D], and the batch size."""
     points = as_tensor(f"{op}: points", points)
-    if points.ndim != 2 or not 1 <= points.shape[1] <= _checks.MAX_DIMS:
+    if points.ndim != 2 or not 1 <= points.shape[1] <= checks.MAX_DIMS:
         raise ValueError(
-            f"{op}: points must be [P, D] with D from 1 to {_checks.MAX_DIMS}, "
+            f"{op}: points must be [P, D] with D from 1 to {checks.MAX_DIMS}, "
             f"got {list(points.shape)}"
         )
     samples, batch_size = _samples(op, batch, points)
@@ -146,14 +147,14 @@ def _features(op: str, features: Array, points: Tensor) -> Tensor:
         raise ValueError(
             f"{op}: features must be [{len(points)}, C] to match points, got {list(features.shape)}"
         )
-    _checks.same_device(op, "points are", points, "features are", features)
+    checks.same_device(op, "points are", points, "features are", features)
     return features
 
 
 def as_tensor(name: str, value: Array) -> Tensor:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
-    _checks.tensor(name, value)
+    checks.tensor(name, value)
     return value
 
 
@@ -183,8 +184,8 @@ def _samples(op: str, batch: Array | None, points: Tensor) -> tuple[Tensor, int]
         raise TypeError(f"{op}: batch must be integers, got {batch.dtype}")
     if batch.shape != (len(points),):
         raise ValueError(f"{op}: batch must be [{len(points)}], got {list(batch.shape)}")
-    _checks.same_device(op, "points are", points, "batch is", batch)
-    batch = _checks.to_int32(f"{op}: batch", batch)
+    checks.same_device(op, "points are", points, "batch is", batch)
+    batch = checks.to_int32(f"{op}: batch", batch)
     least, largest = torch.stack(batch.aminmax()).tolist() if len(batch) else (0, -1)
     if least < 0:
         raise ValueError(f"{op}: a batch index cannot be negative, got {least}")

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from sparseconv import _checks
-from sparseconv._grid import Grid
-from sparseconv._tensor import SparseTensor, is_sparse, on_grid
-from sparseconv._voxelize import INVERSE_MARK
+from sparseconv.backends import checks
 from sparseconv.backends.contract import Sites
+from sparseconv.geometry.grid import Grid
+from sparseconv.tensor.sparse_tensor import SparseTensor, is_sparse, on_grid
+from sparseconv.tensor.voxelize import INVERSE_MARK
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -73,6 +73,6 @@ def _stack(tensors: list[SparseTensor]) -> SparseTensor:
             )
         coords.append(x.coords + torch.tensor([batch_size] + [0] * len(x.stride), device=x.device))
         batch_size += max(x.batch_size, 1)
-    sites = Sites(_checks.to_int32("collate: coords", torch.cat(coords)))
+    sites = Sites(checks.to_int32("collate: coords", torch.cat(coords)))
     grid = Grid._of(sites, tensors[0].stride, batch_size)
     return on_grid(torch.cat([x.features for x in tensors]), grid)

@@ -1,0 +1,43 @@
+"""Where the classes and functions that stored pickles name have gone."""
+
+from __future__ import annotations
+
+import pkgutil
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+# A release's "module:name", and what opens it today.
+MOVED = {
+    "sparseconv._grid:_restore": "sparseconv.geometry.grid:_restore",
+    "sparseconv._tensor:_restore": "sparseconv.tensor.sparse_tensor:_restore",
+    "sparseconv._voxelize:Voxels": "sparseconv.tensor.voxelize:Voxels",
+    "sparseconv._window:Window": "sparseconv.geometry.window:Window",
+}
+# These check their arguments, so `torch.load` may call them in its restricted mode.
+_SAFE = ("sparseconv._grid:_restore", "sparseconv._tensor:_restore")
+
+
+class _Finder(MetaPathFinder, Loader):
+    """Serves each module that is gone, with the names that pickles ask of it."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if any(old.startswith((f"{name}:", f"{name}.")) for old in MOVED):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for old, new in MOVED.items():
+            home, _, name = old.partition(":")
+            if home == module.__name__:
+                setattr(module, name, pkgutil.resolve_name(new))
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder())
+    safe: Any = [(pkgutil.resolve_name(MOVED[old]), old.replace(":", ".")) for old in _SAFE]
+    torch.serialization.add_safe_globals(safe)

@@ -1,0 +1,1 @@
+"""`SparseTensor`, and points, dense tensors and batches to and from it. Internal."""
