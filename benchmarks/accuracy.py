@@ -21,7 +21,7 @@ from pathlib import Path
 
 from sparseconv.datasets import LabelledFiles
 from sparseconv.segmentation import load
-from sparseconv.segmentation._metrics import evaluate
+from sparseconv.segmentation.report.metrics import evaluate
 
 
 def train(data: Path, flags: list[str], run: Path, seed: int) -> float:

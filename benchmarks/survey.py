@@ -26,8 +26,8 @@ import numpy as np
 import torch
 
 import sparseconv as sc
-from sparseconv.segmentation._classifier import Classifier
-from sparseconv.segmentation._label_file import _WORKING
+from sparseconv.segmentation.labelling.one_file import _WORKING
+from sparseconv.segmentation.model.classifier import Classifier
 
 FOOT = 0.3048
 

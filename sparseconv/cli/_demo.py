@@ -13,15 +13,15 @@ from sparseconv.io import PointCloud, read, write
 from sparseconv.io.files import atomic_write
 from sparseconv.models import Variant
 from sparseconv.segmentation import load
-from sparseconv.segmentation._device import resolve_device
-from sparseconv.segmentation._label_file import Settings, label_file
-from sparseconv.segmentation._loop import Budget
-from sparseconv.segmentation._metrics import Scores, confusion
-from sparseconv.segmentation._model_file import MODEL_NAME
-from sparseconv.segmentation._picture import class_color, save_picture
-from sparseconv.segmentation._recipe import Recipe
-from sparseconv.segmentation._run import Run
-from sparseconv.segmentation._training import Options, train
+from sparseconv.segmentation.device import resolve_device
+from sparseconv.segmentation.labelling.one_file import Settings, label_file
+from sparseconv.segmentation.model.file import MODEL_NAME
+from sparseconv.segmentation.report.metrics import Scores, confusion
+from sparseconv.segmentation.report.picture import class_color, save_picture
+from sparseconv.segmentation.training.loop import Budget
+from sparseconv.segmentation.training.recipe import Recipe
+from sparseconv.segmentation.training.run_folder import RunFolder
+from sparseconv.segmentation.training.train import Options, train
 
 from . import _arguments as arguments
 from ._console import say
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
     say(f"generating {len(_TRAINING_STREETS)} labelled streets")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Run(Path(scratch), resume=False)
+        folder = RunFolder(Path(scratch), resume=False)
         train(_TRAINING_STREETS, folder, _OPTIONS, device, recipe=_RECIPE, budget=_BUDGET)
         with atomic_write(model) as stream:
             stream.write(folder.model.read_bytes())

@@ -9,9 +9,9 @@ from tqdm import tqdm
 from sparseconv.datasets._collection import Collection
 from sparseconv.io.files import refuse_overwriting
 from sparseconv.segmentation import load
-from sparseconv.segmentation._metrics import evaluate
-from sparseconv.segmentation._model_file import model_path
-from sparseconv.segmentation._run import write_json
+from sparseconv.segmentation.model.file import model_path
+from sparseconv.segmentation.report.metrics import evaluate
+from sparseconv.segmentation.training.run_folder import write_json
 
 from . import _arguments as arguments
 

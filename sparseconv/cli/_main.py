@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import sparseconv
 from sparseconv.io.errors import USER_ERRORS
-from sparseconv.segmentation._failures import explain, memory_errors
+from sparseconv.segmentation.failures import explain, memory_errors
 
 from . import _demo, _evaluate, _info, _segment, _train, _view
 from ._console import ConsoleHandler, print_error

@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
 from sparseconv.segmentation import load
-from sparseconv.segmentation._label_file import NOISE_CODES, Settings
-from sparseconv.segmentation._label_files import label_files, plan_outputs, share_out
-from sparseconv.segmentation._segmenter import DEFAULT_MEMORY
-from sparseconv.segmentation._team import joined
+from sparseconv.segmentation.distributed import process_group
+from sparseconv.segmentation.labelling.many_files import label_files, partition, plan_outputs
+from sparseconv.segmentation.labelling.one_file import NOISE_CODES, Settings
+from sparseconv.segmentation.labelling.segmenter import DEFAULT_MEMORY
 
 from . import _arguments as arguments
 from ._console import print_error, say
@@ -62,12 +62,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings(args.label_field, args.keep, args.units, arguments.hints(args), args.memory)
-    with joined(args.device) as (team, device):
+    with process_group(args.device) as (world, device):
         segmenter = load(args.run, device)
-        shares = team.decide(lambda: share_out(plan_outputs(args.inputs, args.out), team.size))
-        plan = shares[team.rank]
+        shares = world.run_on_main(
+            lambda: partition(plan_outputs(args.inputs, args.out), world.size)
+        )
+        plan = shares[world.rank]
         options = {"context": not args.no_context, "resume": args.resume}
-        outcomes = label_files(segmenter, plan, args.out, settings, team=team, **options)
+        outcomes = label_files(segmenter, plan, args.out, settings, world=world, **options)
         bar = tqdm(outcomes, "labelling", len(plan), unit="file", disable=None, leave=False)
         failed = False
         for outcome in bar:
@@ -79,4 +81,4 @@ def run(args: argparse.Namespace) -> int:
             else:
                 say(f"{outcome.target}: {outcome.points:,} points, labelled on {segmenter.device}")
         # torchrun would stop the others as soon as one process ended with a failure.
-        return int(any(team.gather(failed)))
+        return int(any(world.all_gather(failed)))

@@ -14,10 +14,10 @@ from sparseconv.datasets._collection import Collection
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD, find_labels
 from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS
-from sparseconv.segmentation._features import BUILT_IN
-from sparseconv.segmentation._run import Run
-from sparseconv.segmentation._team import Team, joined
-from sparseconv.segmentation._training import Options, train
+from sparseconv.segmentation.distributed import World, process_group
+from sparseconv.segmentation.model.features import BUILT_IN
+from sparseconv.segmentation.training.run_folder import RunFolder
+from sparseconv.segmentation.training.train import Options, train
 
 from . import _arguments as arguments
 from ._console import say
@@ -88,15 +88,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with joined(args.device) as (team, device):
-        if not team.leads:
+    with process_group(args.device) as (world, device):
+        if not world.is_main:
             logging.getLogger("sparseconv").setLevel(logging.ERROR)
-        _train(args, team, device)
+        _train(args, world, device)
     return 0
 
 
-def _train(args: argparse.Namespace, team: Team, device: torch.device) -> None:
-    folder = team.decide(lambda: Run(args.out, resume=args.resume))
+def _train(args: argparse.Namespace, world: World, device: torch.device) -> None:
+    folder = world.run_on_main(lambda: RunFolder(args.out, resume=args.resume))
     if find_labels(args.features or (), args.label_field):
         raise InputError(f"the label field {args.label_field!r} cannot also be a feature")
     reading = arguments.reading(args, args.label_field)
@@ -112,8 +112,8 @@ def _train(args: argparse.Namespace, team: Team, device: torch.device) -> None:
     las_codes = not classes and scenes.has_las_codes()
     chosen: dict[str, Any] = {**vars(args), "classes": classes, "las_codes": las_codes}
     options = Options(**{field.name: chosen[field.name] for field in fields(Options)})
-    scores = train(scenes, folder, options, device, validation=validation, team=team)
-    if team.leads:
+    scores = train(scenes, folder, options, device, validation=validation, world=world)
+    if world.is_main:
         if scores:
             print(f"\n{scores}\n")
         say(f"the model is {folder.model}")

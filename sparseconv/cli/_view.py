@@ -23,9 +23,15 @@ from sparseconv.io.fields import find_field
 from sparseconv.io.files import refuse_overwriting
 from sparseconv.io.open3d import import_open3d
 from sparseconv.io.pieces import rows_of
-from sparseconv.segmentation._picture import frame, save_picture
-from sparseconv.segmentation._recipe import LAS_NAMES
-from sparseconv.segmentation._viewing import Colouring, as_it_is, by_error, by_label, show_window
+from sparseconv.segmentation.report.colouring import (
+    Colouring,
+    by_error,
+    by_label,
+    by_own_colour,
+    show_window,
+)
+from sparseconv.segmentation.report.picture import frame, save_picture
+from sparseconv.segmentation.training.recipe import LAS_NAMES
 
 from . import _arguments as arguments
 from ._console import say
@@ -98,7 +104,7 @@ def _colouring(args: argparse.Namespace, cloud: PointCloud, rows: Array) -> Colo
     # A LAS file always has a classification, which is all 0 until someone classifies it.
     if not asked and (name is None or not np.count_nonzero(cloud.attributes[name])):
         shown = rows_of(cloud, rows)
-        return as_it_is(shown.xyz, shown.attributes)
+        return by_own_colour(shown.xyz, shown.attributes)
     if classes is None and args.file.suffix.lower() == ".bin" and name == "label":
         classes = SemanticKITTI.classes
     labels = _codes(args.file, cloud, field)[rows]

@@ -12,7 +12,7 @@ from PIL import Image
 from sparseconv.cli import _demo
 from sparseconv.datasets import StreetScenes
 from sparseconv.segmentation import load
-from sparseconv.segmentation._loop import Budget
+from sparseconv.segmentation.training.loop import Budget
 
 
 def test_info_runs_as_a_module():

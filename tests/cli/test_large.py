@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sparseconv.datasets import StreetScenes
 from sparseconv.io import PointCloud, read, write
 from sparseconv.segmentation import label_scans, load
-from sparseconv.segmentation._classifier import Classifier
-from sparseconv.segmentation._tiled import TiledScan
+from sparseconv.segmentation.labelling.tiled_scan import TiledScan
+from sparseconv.segmentation.model.classifier import Classifier
 
 STREET = StreetScenes(1, seed=3, length=50, density=1.5)[0].xyz
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.segmentation import load
-from sparseconv.segmentation._classifier import Classifier
+from sparseconv.segmentation.model.classifier import Classifier
 
 
 def test_outputs_mirror_the_inputs_and_keep_every_other_field(tmp_path, cli, trained, write_street):

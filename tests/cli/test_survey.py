@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from sparseconv.datasets import StreetScenes
 from sparseconv.io import PointCloud, files, read, write
 from sparseconv.segmentation import label_scans, load
-from sparseconv.segmentation._classifier import Classifier
+from sparseconv.segmentation.model.classifier import Classifier
 
 XYZ = StreetScenes(1, seed=2, length=40, density=2)[0].xyz.round(2) + 0.003
 EAST, NORTH = (XYZ[:, axis] > np.median(XYZ[:, axis]) for axis in (0, 1))

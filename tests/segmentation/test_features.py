@@ -5,10 +5,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
 from sparseconv.datasets import Scene
-from sparseconv.segmentation import _features, _rasters
-from sparseconv.segmentation._features import Feature, choose_features, finite_points
-from sparseconv.segmentation._rasters import RADII
-from sparseconv.segmentation._recipe import choose_classes, choose_voxel_size, measure_density
+from sparseconv.segmentation.model import features as _features
+from sparseconv.segmentation.model import rasters
+from sparseconv.segmentation.model.features import Feature, choose_features, finite_points
+from sparseconv.segmentation.model.rasters import RADII
+from sparseconv.segmentation.training.recipe import (
+    choose_classes,
+    choose_voxel_size,
+    measure_density,
+)
 
 
 def plane(width, density, seed=0):
@@ -22,7 +27,7 @@ def scene(xyz, codes=2, **attributes):
 
 
 def heights_above_ground(xyz):
-    return _rasters.heights_above_ground(torch.from_numpy(xyz)).numpy()
+    return rasters.heights_above_ground(torch.from_numpy(xyz)).numpy()
 
 
 def compute_features(features, xyz, attributes):
@@ -52,7 +57,7 @@ def test_heights_hold_on_a_slope_with_stray_points():
 def test_the_lowest_points_give_the_same_ground_on_any_device(device):
     xyz = np.random.default_rng(0).uniform(-30, 30, (20_000, 3)) + np.array([7e5, -6e6, 0])
     points = torch.from_numpy(xyz).to(device)
-    heights = _rasters.heights_above_ground(points[:500], _rasters.summarise(points))
+    heights = rasters.heights_above_ground(points[:500], rasters.summarise(points))
     assert_array_equal(heights.cpu(), heights_above_ground(xyz)[:500])
 
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from sparseconv.datasets import Classes
-from sparseconv.segmentation._metrics import Scores, confusion
-from sparseconv.segmentation._trainer import segmentation_loss
+from sparseconv.segmentation.report.metrics import Scores, confusion
+from sparseconv.segmentation.training.trainer import segmentation_loss
 
 CLASSES = Classes({"a": [2], "b": [3, 4], "absent": [6]})
 

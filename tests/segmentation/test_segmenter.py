@@ -16,7 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from sparseconv.segmentation import load
-from sparseconv.segmentation._classifier import Classifier
+from sparseconv.segmentation.model.classifier import Classifier
 
 MODEL = Path(__file__).parent / "data" / "format_1.safetensors"
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from sparseconv.segmentation._bins import Bins, plan_tiles, sort_into_bins
-from sparseconv.segmentation._storage import ArrayStore
+from sparseconv.segmentation.labelling.bins import Bins, plan_tiles, sort_into_bins
+from sparseconv.segmentation.storage import ArrayStore
 
 
 @pytest.mark.parametrize("room", [0, 30_000, 10**9])

@@ -11,15 +11,16 @@ from safetensors.torch import load_file
 
 from sparseconv.datasets import Classes, StreetScenes
 from sparseconv.models import Variant
-from sparseconv.segmentation import _loop, _storage, load
-from sparseconv.segmentation._loop import Budget
-from sparseconv.segmentation._metrics import evaluate
-from sparseconv.segmentation._model_file import ModelSpec
-from sparseconv.segmentation._recipe import Recipe
-from sparseconv.segmentation._run import Run
-from sparseconv.segmentation._trainer import Trainer
-from sparseconv.segmentation._training import Options, train
-from sparseconv.segmentation._training_data import TrainingData
+from sparseconv.segmentation import load, storage
+from sparseconv.segmentation.model.file import ModelSpec
+from sparseconv.segmentation.report.metrics import evaluate
+from sparseconv.segmentation.training import loop
+from sparseconv.segmentation.training.data import TrainingData
+from sparseconv.segmentation.training.loop import Budget
+from sparseconv.segmentation.training.recipe import Recipe
+from sparseconv.segmentation.training.run_folder import RunFolder
+from sparseconv.segmentation.training.train import Options, train
+from sparseconv.segmentation.training.trainer import Trainer
 
 STREETS = list(StreetScenes(2, length=24, density=3))
 UNSEEN = list(StreetScenes(1, seed=1, length=24, density=3))
@@ -29,7 +30,7 @@ RECIPE = Recipe(NETWORK, steps=4, crops=2, crop_width=20, learning_rate=0.02)
 
 
 def fit(folder, device="cpu", *, steps=4, resume=False, data=STREETS, options=OPTIONS, **more):
-    run = Run(folder, resume=resume)
+    run = RunFolder(folder, resume=resume)
     more = {"recipe": RECIPE, "budget": Budget(steps=steps)} | more
     train(data, run, options, torch.device(device), **more)
     return load_file(run.model)
@@ -69,7 +70,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, d
             raise KeyboardInterrupt
         return step(*args)
 
-    monkeypatch.setattr(_loop, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(Trainer, "step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         fit(tmp_path / "broken", device, steps=6)
@@ -107,7 +108,7 @@ def test_validation_keeps_the_best_model_not_the_last(tmp_path):
 def test_held_out_blocks_are_whole_squares_whose_labels_are_never_trained_on(tmp_path, room):
     scenes = list(StreetScenes(2, length=60, density=3))
     spec = ModelSpec(NETWORK, 0.2, (), OPTIONS.classes, "classification", density=12)
-    with closing(_storage.ArrayStore(tmp_path, room)) as store:
+    with closing(storage.ArrayStore(tmp_path, room)) as store:
         data = TrainingData(scenes, spec, store)
         total, blocks = data.class_counts.sum(), data.hold_out()
     held = sum((block.labels >= 0).sum() for block in blocks)
@@ -144,7 +145,7 @@ def test_a_scene_of_a_few_points_trains(tmp_path):
 def test_data_larger_than_memory_trains_to_the_same_weights(tmp_path, monkeypatch):
     options = replace(OPTIONS, features=["height", "intensity"])
     expected = fit(tmp_path / "a", options=options)
-    monkeypatch.setattr(_storage, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(storage, "MEMORY_BYTES", 0)
     assert same(expected, fit(tmp_path / "b", options=options))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
@@ -160,7 +161,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
 
     options = replace(OPTIONS, features=[])
     fit(tmp_path / "warm", steps=1, options=options)
-    monkeypatch.setattr(_storage, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(storage, "MEMORY_BYTES", 0)
     tracemalloc.start()
     try:
         fit(tmp_path / "run", steps=1, data=Copies(), options=options)

@@ -14,12 +14,12 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from sparseconv.io.cloud import Array
 from sparseconv.nn import ConvNormAct, SyncBatchNorm
+from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
+from sparseconv.segmentation.model.file import ModelSpec
+from sparseconv.segmentation.model.network import Network
 
-from ._batches import Batch
-from ._model_file import ModelSpec
-from ._network import Network
-from ._recipe import Recipe
-from ._team import ALONE, Team
+from .batches import Batch
+from .recipe import Recipe
 
 _WARM_UP = 0.05
 _AVERAGED = 0.05  # the model is a moving average over about this share of the steps so far
@@ -35,13 +35,13 @@ class Trainer:
         recipe: Recipe,
         class_counts: Array,
         device: torch.device,
-        team: Team,
+        world: World,
     ) -> None:
         self.model = copy.deepcopy(network).to(device).requires_grad_(False)
         self.dtype = _compute_dtype(device)
-        self._network = (_synchronised(network) if team.size > 1 else network).to(device).train()
-        self._forward: nn.Module = DistributedDataParallel(network) if team.size > 1 else network
-        self._device, self._spec, self._team = device, spec, team
+        self._network = (_synchronised(network) if world.size > 1 else network).to(device).train()
+        self._forward: nn.Module = DistributedDataParallel(network) if world.size > 1 else network
+        self._device, self._spec, self._world = device, spec, world
         self._peak_rate = recipe.learning_rate
         self._parameters = dict(network.named_parameters())
         self._averages, self._weights = _floating(self.model), _floating(network)
@@ -69,7 +69,7 @@ class Trainer:
             places = batch.xyz.double() / self._spec.voxel_size
             logits = self._forward(places, batch.features, batch.batch)
         target = (batch.labels[:, None] == self._classes).float()
-        loss = segmentation_loss(logits.float(), target, self._class_weights, self._team)
+        loss = segmentation_loss(logits.float(), target, self._class_weights, self._world)
         self._optimizer.zero_grad()
         self._scaler.scale(loss).backward()
         self._scaler.step(self._optimizer)
@@ -86,7 +86,7 @@ class Trainer:
         be waiting for the GIL.
         """
         self._forward = self._network
-        if self._team.size > 1:
+        if self._world.size > 1:
             gc.collect()  # the imports that the first wrapper sets off leave it in a cycle
 
     def recent_loss(self) -> float:
@@ -144,9 +144,9 @@ def _compute_dtype(device: torch.device) -> torch.dtype:
 
 
 def segmentation_loss(
-    logits: Tensor, target: Tensor, class_weights: Tensor, team: Team = ALONE
+    logits: Tensor, target: Tensor, class_weights: Tensor, world: World = SINGLE_PROCESS
 ) -> Tensor:
-    """Weighted cross entropy plus soft IoU loss, over the rows [N, classes] of the whole team.
+    """Weighted cross entropy plus soft IoU loss, over the rows [N, classes] of all processes.
 
     ``target`` is one-hot, and zero for a point with no label. The IoU term makes rare classes
     count as they do in the score.
@@ -154,7 +154,7 @@ def segmentation_loss(
     log_probability = logits.log_softmax(dim=1)
     probability, labelled = log_probability.exp(), target.sum(dim=1, keepdim=True)
     terms = [target, target * log_probability, target * probability, labelled * probability]
-    truth, likelihood, overlap, predicted = team.total(torch.stack(terms).sum(dim=1))
+    truth, likelihood, overlap, predicted = world.all_sum(torch.stack(terms).sum(dim=1))
     weight = (class_weights * truth).sum().clamp_min(1e-6)
     cross_entropy = -(class_weights * likelihood).sum() / weight
     present = truth > 0

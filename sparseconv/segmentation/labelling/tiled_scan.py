@@ -12,12 +12,12 @@ from torch import Tensor
 
 from sparseconv.io.ahead import ahead
 from sparseconv.io.cloud import Array
+from sparseconv.segmentation.model.classifier import Classifier
+from sparseconv.segmentation.model.features import Surroundings
+from sparseconv.segmentation.model.rasters import REACH, summarise
+from sparseconv.segmentation.storage import ArrayStore
 
-from ._bins import Binned, Bins, Box, plan_tiles, sort_into_bins, stretches
-from ._classifier import Classifier
-from ._features import Surroundings
-from ._rasters import REACH, summarise
-from ._storage import ArrayStore
+from .bins import Binned, Bins, Box, contiguous_runs, plan_tiles, sort_into_bins
 
 _BIN_VOXELS, _MARGIN_BINS = 32, 2
 _SAMPLE_POINTS = 200_000
@@ -29,7 +29,7 @@ def reach(classifier: Classifier) -> float:
     return _MARGIN_BINS * _BIN_VOXELS * spec.voxel_size + (REACH if spec.uses_rasters else 0)
 
 
-class Prepared(NamedTuple):
+class BinnedPiece(NamedTuple):
     points: Binned
     summary: Binned | None
 
@@ -63,7 +63,7 @@ class TiledScan:
         self.area = 0
         """The square metres that the labelled points occupy."""
 
-    def prepare(self, points: Tensor) -> Prepared | None:
+    def prepare(self, points: Tensor) -> BinnedPiece | None:
         """Do the device's work on finite rows, as ``finite_points`` makes them; None for no rows.
 
         This leaves the store alone, so one thread can prepare a piece while another adds the last.
@@ -76,9 +76,9 @@ class TiledScan:
         self.sample = torch.cat([self.sample, points[:: self._sample_step].cpu()])
         while len(self.sample) > _SAMPLE_POINTS:
             self.sample, self._sample_step = self.sample[::2].clone(), 2 * self._sample_step
-        return Prepared(sort_into_bins(points, self._bin_size), summary)
+        return BinnedPiece(sort_into_bins(points, self._bin_size), summary)
 
-    def add(self, piece: Prepared | None) -> None:
+    def add(self, piece: BinnedPiece | None) -> None:
         """The next piece to label."""
         if piece is None:
             self._pieces.append(None)
@@ -88,7 +88,7 @@ class TiledScan:
         self._pieces.append((self._store.add(order), self._results[number]))
         self.count += len(order)
 
-    def add_context(self, piece: Prepared | None) -> None:
+    def add_context(self, piece: BinnedPiece | None) -> None:
         """Points that are seen but not labelled."""
         if piece is not None:
             self._keep(piece)
@@ -111,7 +111,7 @@ class TiledScan:
         indices, confidence = torch.empty_like(values).index_copy_(0, order.long(), values).T
         return indices.long().cpu().numpy(), confidence.contiguous().cpu().numpy()
 
-    def _keep(self, piece: Prepared) -> int:
+    def _keep(self, piece: BinnedPiece) -> int:
         if piece.summary is not None:
             self._summary.add(piece.summary)
         return self._points.add(piece.points)
@@ -138,7 +138,7 @@ class TiledScan:
         )
         indices, confidence = self._classifier.classify(points, around)
         values = torch.stack([indices.float(), confidence], dim=1)[rows].cpu().numpy()
-        for number, start, part in stretches(tile.runs):
+        for number, start, part in contiguous_runs(tile.runs):
             self._store.write(self._results[number], start, values[part])
         self.area += len(summarise(points[rows, :3]))
         return len(rows)

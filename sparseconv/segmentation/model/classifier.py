@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._cells import cells_of, least_corner
-from ._features import Surroundings, compute_features
-from ._model_file import ModelSpec, View
-from ._network import Network
+from .cells import cells_of, least_corner
+from .features import Surroundings, compute_features
+from .file import ModelSpec, View
+from .network import Network
 
 _MOST_POINTS_ON_A_GPU = 6_000_000
 

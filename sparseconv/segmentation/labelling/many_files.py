@@ -20,17 +20,17 @@ from sparseconv.io.files import PathLike, refuse_overwriting, remove_partial
 from sparseconv.io.formats import LAS_SUFFIXES, find, writable_name
 from sparseconv.io.las.reader import read_extent
 from sparseconv.io.units import in_metres, metres_per_unit
+from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
+from sparseconv.segmentation.failures import explain, memory_errors
+from sparseconv.segmentation.model.file import digest
+from sparseconv.segmentation.storage import nearest_existing
 
-from ._context import Context
-from ._failures import explain, memory_errors
-from ._journal import Journal, versions
-from ._label_file import NOISE_CODES, Settings, label_file, read_points
-from ._model_file import digest
-from ._segmenter import DEFAULT_MEMORY, Segmenter
-from ._storage import nearest_existing
-from ._survey import Survey, bounds_without_strays
-from ._team import ALONE, Team
-from ._tiled import reach
+from .context import Context
+from .journal import Journal, versions
+from .one_file import NOISE_CODES, Settings, label_file, read_points
+from .segmenter import DEFAULT_MEMORY, Segmenter
+from .survey import Survey, bounds_without_strays
+from .tiled_scan import reach
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def plan_outputs(inputs: Iterable[PathLike], out: Path) -> dict[Path, Path]:
     return plan
 
 
-def share_out(plan: dict[Path, Path], processes: int) -> list[dict[Path, Path]]:
+def partition(plan: dict[Path, Path], processes: int) -> list[dict[Path, Path]]:
     """Stretches of ``plan``, in which files tend to be neighbours, of about equal bytes."""
     sizes = [1 + (source.stat().st_size if os.path.exists(source) else 0) for source in plan]
     shares: list[dict[Path, Path]] = [{} for _ in range(processes)]
@@ -83,7 +83,7 @@ def label_files(
     *,
     context: bool,
     resume: bool,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
 ) -> Iterator[Outcome]:
     """Label ``plan``, which is this process's share. A file that fails does not stop the rest."""
 
@@ -92,8 +92,8 @@ def label_files(
         return (points for _, points, _ in pieces)
 
     sources = list(plan)
-    several = context and sum(team.gather(len(plan))) > 1
-    bounds = _survey_bounds(sources, settings, team) if several else {}
+    several = context and sum(world.all_gather(len(plan))) > 1
+    bounds = _survey_bounds(sources, settings, world) if several else {}
     survey = Survey(bounds, reach(segmenter._classifier))
     recorded = asdict(settings) | {"keep": sorted(settings.keep), "memory": None}
     weights = digest(segmenter._classifier.network.state_dict())
@@ -118,7 +118,7 @@ def label_files(
             yield outcome
 
 
-def _survey_bounds(sources: list[Path], settings: Settings, team: Team) -> dict[Path, Array]:
+def _survey_bounds(sources: list[Path], settings: Settings, world: World) -> dict[Path, Array]:
     """Where every process's files lie, in metres."""
 
     def declared(path: Path) -> Array:
@@ -137,7 +137,7 @@ def _survey_bounds(sources: list[Path], settings: Settings, team: Team) -> dict[
             with suppress(*USER_ERRORS):  # a bad file is reported when its own turn comes
                 if len(corners := find_bounds(path)) and np.isfinite(corners).all():
                     own[path] = corners
-        return {path: corners for part in team.gather(own) for path, corners in part.items()}
+        return {path: corners for part in world.all_gather(own) for path, corners in part.items()}
 
     bounds = gathered(declared, sources)
     # One stray point is enough to make a header claim the ground of other files.

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._cells import Lattice
+from .cells import Lattice
 
 _CELL = 1.0
 # Radii in cells. A window removes what is narrower than itself: cars, then trees, then buildings.

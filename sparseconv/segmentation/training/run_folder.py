@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sparseconv.io.errors import InputError, naming
 from sparseconv.io.files import atomic_write, remove_partial
+from sparseconv.segmentation.model.file import MODEL_NAME, read_tensors, write_tensors
 
-from ._events import write_events
-from ._model_file import MODEL_NAME, read_tensors, write_tensors
+from .events import EventFile
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Progress:
     log: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Run:
+class RunFolder:
     """Refuses a ``folder`` that has something in it, unless that is a run to ``resume``."""
 
     def __init__(self, folder: Path, *, resume: bool) -> None:
@@ -32,6 +32,8 @@ class Run:
         self.model, self.last = folder / MODEL_NAME, folder / "last.safetensors"
         self._checkpoint, self._log = folder / "checkpoint", folder / "log.json"
         self._events = folder / "events.out.tfevents.sparseconv"
+        self._event_file: EventFile | None = None
+        self._entries_written = 0
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} already exists and is a file; a run is a folder")
         # What a killed write leaves behind does not make a run.
@@ -66,7 +68,15 @@ class Run:
 
     def write_logs(self, progress: Progress) -> None:
         write_json(self._log, progress.log)
-        write_events(self._events, ((e["time"], e["step"], _scalars(e)) for e in progress.log))
+        self._event_file = self._event_file or EventFile(self._events)
+        for entry in progress.log[self._entries_written :]:
+            self._event_file.add(entry["time"], entry["step"], _scalars(entry))
+        self._entries_written = len(progress.log)
+        self._event_file.flush()
+
+    def close(self) -> None:
+        if self._event_file:
+            self._event_file.close()
 
 
 def _scalars(entry: dict[str, Any]) -> dict[str, float]:

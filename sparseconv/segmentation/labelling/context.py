@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sparseconv.io.errors import InputError
+from sparseconv.segmentation.storage import ArrayStore
 
-from ._storage import ArrayStore
-from ._survey import Survey
+from .survey import Survey
 
 _MOST_KEPT = 100  # each is an open scratch file
 

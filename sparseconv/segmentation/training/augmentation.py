@@ -10,10 +10,10 @@ from numpy.random import Generator
 
 from sparseconv.datasets import Affine, Compose, Jitter, PerturbFeatures, Sample, Thin
 from sparseconv.datasets._augment import Augmentation
+from sparseconv.segmentation.model.features import decode_heights, encode_heights
+from sparseconv.segmentation.model.file import ModelSpec
 
-from ._features import decode_heights, encode_heights
-from ._model_file import ModelSpec
-from ._training_data import TrainingData
+from .data import TrainingData
 
 _KERB, _LOW, _STOREY = 0.3, 1.0, 2.2  # metres
 _CHANCE, _RECOLOUR_CHANCE = 0.3, 0.1
@@ -59,7 +59,7 @@ class Transplant:
 
 
 @dataclass(frozen=True)
-class Lower:
+class LowerBuildings:
     """Cut out a layer above the first storey, so that blocks of flats also stand for bungalows."""
 
     heights: slice
@@ -74,7 +74,7 @@ class Lower:
 
 
 @dataclass(frozen=True)
-class Narrow:
+class NarrowBuildings:
     """Give things the heights they would have if the finer windows could reach across them."""
 
     heights: slice
@@ -86,7 +86,7 @@ class Narrow:
 
 
 @dataclass(frozen=True)
-class Recolour:
+class ShiftBrightness:
     """Make each class brighter or darker, as a laser of another wavelength would find it."""
 
     column: int
@@ -120,7 +120,7 @@ def _narrowed(sample: Sample, heights: slice, first: int, above: float) -> Sampl
     return sample._replace(features=features)
 
 
-def variation(spec: ModelSpec, data: TrainingData) -> Compose:
+def augmentations(spec: ModelSpec, data: TrainingData) -> Compose:
     def donor(width: float, rng: Generator) -> Sample:
         return data.square(*data.pick(rng, evenly=True), width)
 
@@ -131,11 +131,15 @@ def variation(spec: ModelSpec, data: TrainingData) -> Compose:
         start = columns.stop
         if feature.name == "height":
             steps.insert(0, Transplant(columns, donor, 20 * data.spacing))
-            steps += [Lower(columns), Narrow(columns), PerturbFeatures(columns, gain=1.1, drop=0)]
+            steps += [
+                LowerBuildings(columns),
+                NarrowBuildings(columns),
+                PerturbFeatures(columns, gain=1.1, drop=0),
+            ]
         elif feature.name == "returns":
             steps.append(PerturbFeatures(columns, gain=1, drop=0.05))
         elif feature.name in ("brightness", "intensity"):
-            recolour = Recolour(columns.start, len(spec.classes))
+            recolour = ShiftBrightness(columns.start, len(spec.classes))
             steps += [recolour, PerturbFeatures(columns, gain=1.4, drop=0.1)]
     thin, jitter = Thin(0.25, probability=0.2), Jitter(spec.voxel_size / 20)
     return Compose([*steps, thin, Affine(1.15, slope=0.4), jitter])

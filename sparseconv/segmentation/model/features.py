@@ -16,7 +16,7 @@ from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.errors import InputError, naming
 from sparseconv.io.fields import field_values, full_color
 
-from ._rasters import RADII, heights_above_ground, typical_brightest
+from .rasters import RADII, heights_above_ground, typical_brightest
 
 
 class Surroundings(NamedTuple):
@@ -75,7 +75,7 @@ def _standard(
     return ((points[:, columns] - mean) / std).clamp(-8, 8)
 
 
-class Kind(NamedTuple):
+class FeatureKind(NamedTuple):
     compute: Callable[[Tensor, slice, Surroundings], Tensor]
     """[N, channels], from points whose given columns hold the ``attributes``."""
     attributes: tuple[str, ...]
@@ -84,11 +84,11 @@ class Kind(NamedTuple):
 
 
 BUILT_IN = {
-    "height": Kind(_height, (), len(RADII), uses_rasters=True),
-    "returns": Kind(_returns, ("return_number", "number_of_returns"), 2),
-    "brightness": Kind(_brightness, ("intensity",), 1, uses_rasters=True),
-    "intensity": Kind(_intensity, ("intensity",), 1),
-    "color": Kind(_color, ("red", "green", "blue"), 3),
+    "height": FeatureKind(_height, (), len(RADII), uses_rasters=True),
+    "returns": FeatureKind(_returns, ("return_number", "number_of_returns"), 2),
+    "brightness": FeatureKind(_brightness, ("intensity",), 1, uses_rasters=True),
+    "intensity": FeatureKind(_intensity, ("intensity",), 1),
+    "color": FeatureKind(_color, ("red", "green", "blue"), 3),
 }
 
 
@@ -108,10 +108,10 @@ class Feature:
             raise InputError(f"the feature {self.name!r} has mean {self.mean} and std {self.std}")
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> FeatureKind:
         if self.mean is None or self.std is None:
             return BUILT_IN[self.name]
-        return Kind(partial(_standard, self.mean, self.std), (self.name,), 1)
+        return FeatureKind(partial(_standard, self.mean, self.std), (self.name,), 1)
 
 
 def _attribute(

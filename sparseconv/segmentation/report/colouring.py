@@ -14,7 +14,7 @@ from sparseconv.io.errors import InputError
 from sparseconv.io.fields import unit_colors, vectors
 from sparseconv.io.open3d import import_open3d
 
-from ._picture import Color, Legend, class_color
+from .picture import Color, Legend, class_color
 
 _GREY, _RED, _PALE = (150, 150, 150), (222, 45, 38), (205, 220, 200)
 _HEIGHT_RAMP = np.array([(70, 90, 170), (80, 175, 170), (170, 210, 110), (250, 225, 100)])
@@ -61,7 +61,7 @@ def by_error(labels: Array, truth: Array) -> Colouring:
     return Colouring(np.array([_PALE, _RED, _GREY], np.uint8)[state], legend)
 
 
-def as_it_is(xyz: Array, attributes: Mapping[str, Array]) -> Colouring:
+def by_own_colour(xyz: Array, attributes: Mapping[str, Array]) -> Colouring:
     """The scan's own colours or, where it has none, its heights."""
     rgb = vectors(attributes, COLOR)
     if rgb is not None and (rgb := np.nan_to_num(rgb, posinf=0).clip(0)).any():

@@ -13,10 +13,9 @@ from sparseconv.datasets import Sample, Scene
 from sparseconv.datasets._scene import UNLABELLED
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
-
-from ._features import blank_features, compute_features, finite_points
-from ._model_file import ModelSpec
-from ._storage import ArrayStore
+from sparseconv.segmentation.model.features import blank_features, compute_features, finite_points
+from sparseconv.segmentation.model.file import ModelSpec
+from sparseconv.segmentation.storage import ArrayStore
 
 # Held-out blocks: their width and the context around them, in units of `spacing`.
 _BLOCK, _BLOCK_MARGIN = 24, 24

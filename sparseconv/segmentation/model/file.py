@@ -22,8 +22,8 @@ from sparseconv.io.errors import InputError, naming
 from sparseconv.io.files import PathLike, atomic_write
 from sparseconv.models import Variant
 
-from ._features import Feature
-from ._network import Network, PointNetwork, VoxelNetwork
+from .features import Feature
+from .network import Network, PointNetwork, VoxelNetwork
 
 MODEL_NAME = "model.safetensors"
 FORMAT_VERSION = 2

@@ -13,14 +13,14 @@ import torch
 from tqdm import tqdm
 
 from sparseconv.io.errors import InputError
+from sparseconv.segmentation.distributed import World
+from sparseconv.segmentation.model.classifier import Classifier
+from sparseconv.segmentation.model.file import ModelSpec, save_model
 
-from ._batches import Batch
-from ._classifier import Classifier
-from ._model_file import ModelSpec, save_model
-from ._run import Progress, Run
-from ._team import Team
-from ._trainer import Trainer
-from ._validation import Validation
+from .batches import Batch
+from .run_folder import Progress, RunFolder
+from .trainer import Trainer
+from .validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -40,30 +40,33 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Loop:
-    """Every process of ``team`` takes the same steps, and the leader alone writes."""
+class TrainingLoop:
+    """Every process of ``world`` takes the same steps, and the main process alone writes."""
 
     trainer: Trainer
     spec: ModelSpec
     validation: Validation
     budget: Budget
-    run: Run
+    run: RunFolder
     settings: dict[str, str]
     progress: Progress
-    team: Team
+    world: World
 
     def finish(self, batches: Iterable[Batch]) -> None:
         progress = self.progress
         saved, clock = self._save(), time.monotonic()
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-        hidden = None if self.team.leads else True
+        hidden = None if self.world.is_main else True
         with tqdm(desc="training", total=1, bar_format=layout, disable=hidden, leave=False) as bar:
             for batch in batches:
                 before = self.budget.spent(progress)
                 self.trainer.step(batch, progress.step, before)
                 now = time.monotonic()
                 progress.step += 1
-                progress.seconds, clock = progress.seconds + self._agreed(now - clock), now
+                progress.seconds, clock = (
+                    progress.seconds + self._mean_over_processes(now - clock),
+                    now,
+                )
                 spent = self.budget.spent(progress)
                 bar.update(spent - bar.n)
                 earlier, entries = int(before * _ENTRIES), int(spent * _ENTRIES)
@@ -77,14 +80,16 @@ class Loop:
                 if spent >= 1:
                     return
 
-    def _agreed(self, seconds: float) -> float:
+    def _mean_over_processes(self, seconds: float) -> float:
         """The same in every process, where the clock decides when to stop."""
         if self.budget.seconds == math.inf:
             return seconds
-        return float(self.team.total(torch.tensor(seconds, dtype=torch.float64))) / self.team.size
+        return (
+            float(self.world.all_sum(torch.tensor(seconds, dtype=torch.float64))) / self.world.size
+        )
 
     def _save(self) -> float:
-        if self.team.leads:
+        if self.world.is_main:
             self.run.save(self.trainer.state(), self.settings, self.progress)
         return time.monotonic()
 
@@ -100,13 +105,13 @@ class Loop:
         line = f"step {entry['step']}, {entry['seconds']:.0f} s: loss {entry['loss']:.3f}"
         progress, model, best = self.progress, self.trainer.model, True
         if self.validation:
-            scores = self.validation.score(Classifier(self.spec, model), self.team)
+            scores = self.validation.score(Classifier(self.spec, model), self.world)
             entry["validation"] = scores.to_json()
             best = progress.best_miou is None or scores.miou >= progress.best_miou
             if best:
                 progress.best_miou = scores.miou
             line += f", validation mIoU {scores.miou:.1f}{' (best so far)' if best else ''}"
-        if self.team.leads:
+        if self.world.is_main:
             for path in [self.run.last, self.run.model][: 1 + best]:
                 save_model(path, self.spec, model.state_dict())
         logger.info("%s", line)

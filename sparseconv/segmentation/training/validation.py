@@ -12,14 +12,13 @@ from sparseconv.datasets import Sample, Scene
 from sparseconv.datasets._scene import Scenes
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
-
-from ._classifier import Classifier
-from ._features import finite_points
-from ._metrics import Scores, count_pairs, scene_confusion
-from ._model_file import ModelSpec
-from ._segmenter import Segmenter
-from ._storage import CachedScenes
-from ._team import Team
+from sparseconv.segmentation.distributed import World
+from sparseconv.segmentation.labelling.segmenter import Segmenter
+from sparseconv.segmentation.model.classifier import Classifier
+from sparseconv.segmentation.model.features import finite_points
+from sparseconv.segmentation.model.file import ModelSpec
+from sparseconv.segmentation.report.metrics import Scores, count_pairs, scene_confusion
+from sparseconv.segmentation.storage import CachedScenes
 
 
 class Validation:
@@ -43,15 +42,15 @@ class Validation:
     def __bool__(self) -> bool:
         return bool(self._scenes or self.blocks)
 
-    def score(self, classifier: Classifier, team: Team) -> Scores:
+    def score(self, classifier: Classifier, world: World) -> Scores:
         classes = classifier.spec.classes
-        own = sum(self._confusions(classifier, team), np.zeros((len(classes),) * 2, np.int64))
-        return Scores.of(np.sum(team.gather(own), axis=0), classes)
+        own = sum(self._confusions(classifier, world), np.zeros((len(classes),) * 2, np.int64))
+        return Scores.of(np.sum(world.all_gather(own), axis=0), classes)
 
-    def _confusions(self, classifier: Classifier, team: Team) -> Iterator[Array]:
-        for index in range(team.rank, len(self._scenes), team.size):
+    def _confusions(self, classifier: Classifier, world: World) -> Iterator[Array]:
+        for index in range(world.rank, len(self._scenes), world.size):
             yield scene_confusion(Segmenter(classifier), self._scenes[index])
-        for block in self.blocks[team.rank :: team.size]:
+        for block in self.blocks[world.rank :: world.size]:
             xyz, features = (torch.from_numpy(a).to(classifier.device) for a in block[:2])
             predicted = classifier.probabilities(xyz.double(), features).argmax(dim=1)
             yield count_pairs(block.labels, predicted.cpu().numpy(), len(classifier.spec.classes))

@@ -15,18 +15,18 @@ from torch import Tensor, distributed
 
 from sparseconv.io.errors import USER_ERRORS
 
-from ._device import resolve_device
+from .device import resolve_device
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 # One process may have hours more to read or label than another. A dead one is noticed at once.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     """This process's place among ``size``, ``local_size`` of which share its machine."""
 
     rank: int = 0
@@ -34,22 +34,22 @@ class Team:
     local_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every process's ``value``, by rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def decide(self, decision: Callable[[], T]) -> T:
-        """Run ``decision`` in the leader, and give every process its result or its refusal."""
+    def run_on_main(self, decision: Callable[[], T]) -> T:
+        """Run ``decision`` in the main process, and give every process its result or its refusal."""
         if self.size == 1:
             return decision()
         outcome: list[Any] = [None, None]
-        if self.leads:
+        if self.is_main:
             try:
                 outcome[0] = decision()
             except USER_ERRORS as error:
@@ -59,7 +59,7 @@ class Team:
             raise outcome[1]
         return outcome[0]
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_sum(self, values: Tensor) -> Tensor:
         """The sum over all processes.
 
         Its gradient is this process's part times their number, which `DistributedDataParallel`
@@ -72,30 +72,30 @@ class Team:
         return sums + self.size * (values - values.detach())
 
 
-ALONE = Team()
+SINGLE_PROCESS = World()
 
 
 @contextmanager
-def joined(device: str | None) -> Iterator[tuple[Team, torch.device]]:
-    """The team that the environment describes, and this process's device."""
+def process_group(device: str | None) -> Iterator[tuple[World, torch.device]]:
+    """The processes that the environment describes, and this process's device."""
     chosen, size = resolve_device(device), int(os.environ.get("WORLD_SIZE", 1))
     if size == 1 or "LOCAL_RANK" not in os.environ:
-        yield ALONE, chosen
+        yield SINGLE_PROCESS, chosen
         return
     local_rank = int(os.environ["LOCAL_RANK"])
-    team = Team(int(os.environ["RANK"]), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    world = World(int(os.environ["RANK"]), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     backend = "gloo"
     if chosen.type == "cuda":
         gpus = torch.cuda.device_count() if chosen.index is None else 1
         if chosen.index is None:
             chosen = torch.device("cuda", local_rank % gpus)
         torch.cuda.set_device(chosen)
-        if team.local_size <= gpus:
+        if world.local_size <= gpus:
             backend = "cpu:gloo,cuda:nccl"
-        elif team.leads:
+        elif world.is_main:
             logger.warning("processes share a GPU, which NCCL does not allow; using Gloo")
-    distributed.init_process_group(backend, timeout=_PATIENCE)
+    distributed.init_process_group(backend, timeout=_TIMEOUT)
     try:
-        yield team, chosen
+        yield world, chosen
     finally:
         distributed.destroy_process_group()

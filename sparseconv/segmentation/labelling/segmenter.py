@@ -16,13 +16,13 @@ from sparseconv.datasets import Classes
 from sparseconv.datasets._scene import UNLABELLED
 from sparseconv.io.cloud import Array, PointCloud
 from sparseconv.io.files import PathLike
+from sparseconv.segmentation.device import resolve_device
+from sparseconv.segmentation.model.classifier import Classifier
+from sparseconv.segmentation.model.features import finite_points
+from sparseconv.segmentation.model.file import load_model
+from sparseconv.segmentation.storage import ArrayStore
 
-from ._classifier import Classifier
-from ._device import resolve_device
-from ._features import finite_points
-from ._model_file import load_model
-from ._storage import ArrayStore
-from ._tiled import TiledScan
+from .tiled_scan import TiledScan
 
 DEFAULT_MEMORY = 2.0
 """In gigabytes."""

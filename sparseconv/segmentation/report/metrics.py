@@ -11,8 +11,7 @@ import numpy as np
 from sparseconv.datasets import Classes, Scene
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
-
-from ._segmenter import Segmenter
+from sparseconv.segmentation.labelling.segmenter import Segmenter
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,13 @@ from numpy.random import default_rng
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.datasets import Sample
-from sparseconv.segmentation._features import decode_heights, encode_heights
-from sparseconv.segmentation._variation import Lower, Narrow, Recolour, Transplant
+from sparseconv.segmentation.model.features import decode_heights, encode_heights
+from sparseconv.segmentation.training.augmentation import (
+    LowerBuildings,
+    NarrowBuildings,
+    ShiftBrightness,
+    Transplant,
+)
 
 HEIGHTS = slice(0, 3)
 
@@ -33,7 +38,7 @@ def changed(augment, sample):
 
 
 def test_a_lowered_house_keeps_its_ground_its_roof_s_shape_and_true_heights(house):
-    for low in changed(Lower(HEIGHTS), house):
+    for low in changed(LowerBuildings(HEIGHTS), house):
         assert_array_equal(low.xyz[low.labels == 0], house.xyz[:300])
         roof = low.xyz[low.labels == 2]
         assert 2.2 < roof[:, 2].min() < 13
@@ -42,7 +47,7 @@ def test_a_lowered_house_keeps_its_ground_its_roof_s_shape_and_true_heights(hous
 
 
 def test_a_narrowed_roof_stands_above_finer_estimates_of_the_ground(house):
-    for narrow in changed(Narrow(HEIGHTS), house):
+    for narrow in changed(NarrowBuildings(HEIGHTS), house):
         assert_array_equal(narrow.features[:600], house.features[:600])
         assert_array_equal(narrow.features[600:, 1], house.features[600:, 2])
 
@@ -66,7 +71,7 @@ def test_a_transplanted_roof_becomes_a_shed_on_the_ground_that_it_replaces(house
 
 
 def test_each_class_is_recoloured_as_a_whole(house):
-    for result in changed(Recolour(1, classes=3), house):
+    for result in changed(ShiftBrightness(1, classes=3), house):
         shifts = (result.features - house.features).reshape(3, 300, 3)
         assert not shifts[..., [0, 2]].any()
         assert np.ptp(shifts[..., 1], axis=1).max() < 1e-5 < np.ptp(shifts[..., 1])

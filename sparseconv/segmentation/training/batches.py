@@ -18,12 +18,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from sparseconv.datasets import Sample
+from sparseconv.segmentation.distributed import World
+from sparseconv.segmentation.model.file import ModelSpec
 
-from ._model_file import ModelSpec
-from ._recipe import Recipe
-from ._team import Team
-from ._training_data import TrainingData
-from ._variation import variation
+from .augmentation import augmentations
+from .data import TrainingData
+from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +38,14 @@ class Batch(NamedTuple):
 
 
 class Batches(Dataset[Batch]):
-    """This process's crops of each step. Together a team has the crops of one process alone."""
+    """This process's crops of each step. Together they are those of a single process."""
 
     def __init__(
-        self, data: TrainingData, spec: ModelSpec, recipe: Recipe, seed: int, team: Team
+        self, data: TrainingData, spec: ModelSpec, recipe: Recipe, seed: int, world: World
     ) -> None:
-        self._data, self._recipe, self._seed, self._team = data, recipe, seed, team
+        self._data, self._recipe, self._seed, self._world = data, recipe, seed, world
         self._width, self._voxel_size = recipe.crop_width * data.spacing, spec.voxel_size
-        self._augment = variation(spec, data)
+        self._augment = augmentations(spec, data)
 
     def steps_per_epoch(self) -> float:
         """How many steps it takes for the crops to hold as many points as the data does."""
@@ -54,7 +54,7 @@ class Batches(Dataset[Batch]):
         return float(self._data.points / (crop_points * self._recipe.crops))
 
     def __getitem__(self, step: int) -> Batch:
-        crops = range(self._team.rank, self._recipe.crops, self._team.size)
+        crops = range(self._world.rank, self._recipe.crops, self._world.size)
         samples = [self._sample(np.random.default_rng([self._seed, step, crop])) for crop in crops]
         batch = np.repeat(np.arange(len(crops), dtype=np.int32), [len(s.xyz) for s in samples])
         arrays = (*map(np.concatenate, zip(*samples, strict=True)), batch)
@@ -81,10 +81,10 @@ class Batches(Dataset[Batch]):
     def _workers(self) -> int:
         if not self._recipe.workers or sys.platform != "linux":
             return 0
-        cores = len(os.sched_getaffinity(0)) // self._team.local_size
+        cores = len(os.sched_getaffinity(0)) // self._world.local_size
         wanted = min(self._recipe.workers, cores - 1)
         # Each has two batches waiting and one in hand, and batches differ in size.
-        each = 6 * sum(tensor.nbytes for tensor in self[0]) * self._team.local_size
+        each = 6 * sum(tensor.nbytes for tensor in self[0]) * self._world.local_size
         room = shutil.disk_usage("/dev/shm").free // each if os.path.isdir("/dev/shm") else 0
         if room < wanted:
             logger.warning("/dev/shm has room for %d of %d loading processes", room, wanted)

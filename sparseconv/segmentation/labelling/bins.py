@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from sparseconv.io.cloud import Array
-
-from ._cells import Lattice
-from ._storage import ArrayStore
+from sparseconv.segmentation.model.cells import Lattice
+from sparseconv.segmentation.storage import ArrayStore
 
 # A run is the rows of one stored array that lie in one bin.
 _RUN = np.dtype([("bin", "i8", 2), ("array", "i4"), ("start", "i4"), ("count", "i4")])
@@ -79,12 +78,12 @@ class Bins:
 
     def read(self, runs: Array) -> Tensor:
         rows = np.empty((runs["count"].sum(), self._columns))
-        for number, start, part in stretches(runs):
+        for number, start, part in contiguous_runs(runs):
             self._store.read_into(rows[part], number, start)
         return torch.from_numpy(rows)
 
 
-def stretches(runs: Array) -> Iterator[tuple[int, int, slice]]:
+def contiguous_runs(runs: Array) -> Iterator[tuple[int, int, slice]]:
     """Join runs that touch. Yields an array's number, a row in it, and the place among ``runs``."""
     arrays, starts, counts = runs["array"], runs["start"], runs["count"]
     apart = (arrays[1:] != arrays[:-1]) | (starts[1:] != starts[:-1] + counts[:-1])

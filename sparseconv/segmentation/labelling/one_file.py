@@ -24,11 +24,11 @@ from sparseconv.io.errors import InputError, naming
 from sparseconv.io.fields import find_field
 from sparseconv.io.scans import Piece, Scan, open_scan
 from sparseconv.io.units import metres_per_unit, scaled
+from sparseconv.segmentation.model.features import Feature, blank_features, finite_points
+from sparseconv.segmentation.storage import ArrayStore
 
-from ._features import Feature, blank_features, finite_points
-from ._segmenter import DEFAULT_MEMORY, Segmenter, as_labels
-from ._storage import ArrayStore
-from ._tiled import Prepared, TiledScan
+from .segmenter import DEFAULT_MEMORY, Segmenter, as_labels
+from .tiled_scan import BinnedPiece, TiledScan
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def label_file(
     masks: list[Array | None] = []
     read = partial(read_points, segmenter, scan, settings.units)
 
-    def prepared() -> Iterator[tuple[Prepared | None, Array | None, Array]]:
+    def prepared() -> Iterator[tuple[BinnedPiece | None, Array | None, Array]]:
         for piece, points, finite in ahead(read(str(source))):
             _, kept = _kept(piece.attributes, len(piece.xyz), finite, settings.keep)
             yield tiled.prepare(points), finite, np.unique(kept)

@@ -17,14 +17,17 @@ from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
 from sparseconv.datasets._scene import Scenes
 from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS
+from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
+from sparseconv.segmentation.model.features import choose_features
+from sparseconv.segmentation.model.file import ModelSpec, digest, load_model
+from sparseconv.segmentation.model.network import Network
+from sparseconv.segmentation.report.metrics import Scores
+from sparseconv.segmentation.storage import ArrayStore, CachedScenes
 
-from ._batches import Batches
-from ._features import choose_features
-from ._loop import Budget, Loop
-from ._metrics import Scores
-from ._model_file import ModelSpec, digest, load_model
-from ._network import Network
-from ._recipe import (
+from .batches import Batches
+from .data import TrainingData
+from .loop import Budget, TrainingLoop
+from .recipe import (
     MIN_EPOCHS,
     Recipe,
     choose_classes,
@@ -34,12 +37,9 @@ from ._recipe import (
     choose_voxel_size,
     measure_density,
 )
-from ._run import Run
-from ._storage import ArrayStore, CachedScenes
-from ._team import ALONE, Team
-from ._trainer import Trainer
-from ._training_data import TrainingData
-from ._validation import Validation
+from .run_folder import RunFolder
+from .trainer import Trainer
+from .validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -64,32 +64,32 @@ class Options:
 
 def train(
     scenes: Scenes | Sequence[Scene],
-    run: Run,
+    run: RunFolder,
     options: Options,
     device: torch.device,
     *,
     validation: Scenes | Sequence[Scene] = (),
     recipe: Recipe | None = None,
     budget: Budget | None = None,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
 ) -> Scores | None:
     """Train into ``run``, and return its model's scores on ``validation`` or on held-out blocks."""
     scenes = CachedScenes(scenes)
     if not any(len(scene.xyz) for scene in scenes):
         raise InputError("the training data has no points")
     recipe = recipe or choose_recipe(scenes, device)
-    recipe = replace(recipe, crops=options.batch_size or max(recipe.crops, team.size))
-    if recipe.crops < team.size:
-        raise InputError(f"{team.size} processes need a --batch-size of at least {team.size}")
+    recipe = replace(recipe, crops=options.batch_size or max(recipe.crops, world.size))
+    if recipe.crops < world.size:
+        raise InputError(f"{world.size} processes need a --batch-size of at least {world.size}")
     initial = load_model(options.init) if options.init else None
     spec = _specify(scenes, options, recipe, initial[0] if initial else None)
     with closing(ArrayStore(run.folder)) as store:
-        hidden = None if team.leads else True
+        hidden = None if world.is_main else True
         reading = tqdm(scenes, desc="reading", unit="scene", disable=hidden, leave=False)
         data = TrainingData(reading, spec, store)
         del scenes, reading
         held_out = Validation(spec, validation, [] if validation else data.hold_out())
-    batches = Batches(data, spec, recipe, options.seed, team)
+    batches = Batches(data, spec, recipe, options.seed, world)
     budget = budget or _budget(options, recipe, batches.steps_per_epoch())
 
     settings = {
@@ -102,12 +102,13 @@ def train(
         "length": repr(budget),
         "device": device.type,
     }
-    everyone = team.gather(settings)
+    everyone = world.all_gather(settings)
     if differing := [name for name in settings if len({s[name] for s in everyone}) > 1]:
         raise InputError(f"the processes were given different {', '.join(differing)}")
-    state, progress = team.decide(lambda: run.restore(settings))
+    state, progress = world.run_on_main(lambda: run.restore(settings))
 
     if budget.spent(progress) >= 1:
+        run.close()
         logger.info("%s has already finished", run.folder)
     else:
         with torch.random.fork_rng(devices=[]):
@@ -115,13 +116,13 @@ def train(
             network = spec.build()
         if initial:
             _transfer(*initial, spec, network)
-        with closing(Trainer(network, spec, recipe, data.class_counts, device, team)) as trainer:
-            loop = Loop(trainer, spec, held_out, budget, run, settings, progress, team)
+        with closing(Trainer(network, spec, recipe, data.class_counts, device, world)) as trainer:
+            loop = TrainingLoop(trainer, spec, held_out, budget, run, settings, progress, world)
             _describe(loop, data, device)
             if state:
                 trainer.restore(state)
                 logger.info("resuming after step %d", progress.step)
-            with closing(batches.stream(progress.step, device)) as stream:
+            with closing(batches.stream(progress.step, device)) as stream, closing(run):
                 loop.finish(stream)
     scores = [Scores(**entry["validation"]) for entry in progress.log if "validation" in entry]
     return max(reversed(scores), key=lambda score: score.miou, default=None)
@@ -167,7 +168,7 @@ def _transfer(old_spec: ModelSpec, old: Network, spec: ModelSpec, network: Netwo
     network.load_state_dict(old.state_dict() | {f"head.{k}": v for k, v in head.items()})
 
 
-def _describe(loop: Loop, data: TrainingData, device: torch.device) -> None:
+def _describe(loop: TrainingLoop, data: TrainingData, device: torch.device) -> None:
     spec, trainer, budget = loop.spec, loop.trainer, loop.budget
     counts = dict(zip(spec.classes, data.class_counts.tolist(), strict=True))
     logger.info("points: %s", ", ".join(f"{name} {count:,}" for name, count in counts.items()))
@@ -188,7 +189,7 @@ def _describe(loop: Loop, data: TrainingData, device: torch.device) -> None:
         "training %s (%.2f M weights) on %s in %s for %s",
         name,
         sum(parameter.numel() for parameter in trainer.model.parameters()) / 1e6,
-        device if loop.team.size == 1 else f"{device.type} in {loop.team.size} processes,",
+        device if loop.world.size == 1 else f"{device.type} in {loop.world.size} processes,",
         {torch.bfloat16: "mixed bf16", torch.float16: "mixed fp16"}.get(trainer.dtype, "fp32"),
         " or ".join(f"{limit:g} {unit}" for unit, limit in limits.items() if limit < math.inf),
     )

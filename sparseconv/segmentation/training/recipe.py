@@ -15,9 +15,8 @@ from sparseconv.datasets._scene import Scenes
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS, Variant
-
-from ._cells import cells_of
-from ._model_file import View
+from sparseconv.segmentation.model.cells import cells_of
+from sparseconv.segmentation.model.file import View
 
 
 @dataclass(frozen=True)

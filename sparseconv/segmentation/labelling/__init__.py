@@ -1,0 +1,1 @@
+"""Labelling scans of any size, and whole surveys, with a trained model."""

@@ -1,0 +1,1 @@
+"""What a model is: its inputs, its network and its file."""
