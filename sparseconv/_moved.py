@@ -17,6 +17,17 @@ MOVED = {
     "sparseconv._tensor:_restore": "sparseconv.tensor.sparse_tensor:_restore",
     "sparseconv._voxelize:Voxels": "sparseconv.tensor.voxelize:Voxels",
     "sparseconv._window:Window": "sparseconv.geometry.window:Window",
+    **{
+        f"sparseconv.segmentation.{old}:{name}": f"sparseconv.segmentation.{new}:{name}"
+        for old, new, names in [
+            ("_segmenter", "labelling.segmenter", ["Segmenter"]),
+            ("_classifier", "model.classifier", ["Classifier"]),
+            ("_features", "model.features", ["Feature"]),
+            ("_model_file", "model.file", ["ModelSpec", "View"]),
+            ("_network", "model.network", ["PointNetwork", "VoxelNetwork"]),
+        ]
+        for name in names
+    },
 }
 # These check their arguments, so `torch.load` may call them in its restricted mode.
 _SAFE = ("sparseconv._grid:_restore", "sparseconv._tensor:_restore")

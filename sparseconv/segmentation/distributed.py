@@ -45,7 +45,7 @@ class World:
         return values
 
     def run_on_main(self, decision: Callable[[], T]) -> T:
-        """Run ``decision`` in the main process, and give every process its result or its refusal."""
+        """Run ``decision`` in the main process, and give all its result or its refusal."""
         if self.size == 1:
             return decision()
         outcome: list[Any] = [None, None]

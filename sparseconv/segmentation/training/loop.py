@@ -41,7 +41,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class TrainingLoop:
-    """Every process of ``world`` takes the same steps, and the main process alone writes."""
+    """Every process takes the same steps, and the main one alone writes."""
 
     trainer: Trainer
     spec: ModelSpec
