@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sparseconv.io import PointCloud
-from sparseconv.io.bin import read_labels
+from sparseconv.io.bin.reader import read_labels
 from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.columns import NAME_THEM, Hints
 from sparseconv.io.errors import InputError, naming
@@ -60,8 +60,9 @@ class LabelledFiles(StoredScenes):
         """Whether, to go by the first file, the labels are a classification in the sense of LAS."""
         if self._label_field != DEFAULT_LABEL_FIELD:
             return False
-        names = read_labelled(self.paths[0], self._hints).attributes
-        return find_field(names, DEFAULT_LABEL_FIELD) is not None
+        attributes = read_labelled(self.paths[0], self._hints).attributes
+        name = _filled_labels(attributes, DEFAULT_LABEL_FIELD)
+        return name is not None and find_field([name], DEFAULT_LABEL_FIELD) is not None
 
 
 def read_labelled(path: Path, hints: Hints) -> PointCloud:
@@ -78,9 +79,17 @@ def find_labels(names: Iterable[str], field: str) -> str | None:
     return find_field(names, field) or fallback
 
 
+def _filled_labels(attributes: Mapping[str, Array], field: str) -> str | None:
+    """Every LAS file has a classification. Where that is all 0, the labels may be elsewhere."""
+    name = find_labels(attributes, field)
+    if name == DEFAULT_LABEL_FIELD and not attributes[name].any():
+        return find_labels([other for other in attributes if other != name], field) or name
+    return name
+
+
 def pop_codes(attributes: dict[str, Array], field: str) -> Array:
     """Take the labels out of ``attributes``, as int64."""
-    if (name := find_labels(attributes, field)) is None:
+    if (name := _filled_labels(attributes, field)) is None:
         unnamed = any(name.startswith("column_") for name in attributes)
         raise InputError(
             f"there is no label field {field!r}; the fields are {', '.join(attributes) or 'none'}"

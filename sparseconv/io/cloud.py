@@ -105,6 +105,13 @@ def as_faces(faces: ArrayLike, points: int) -> Array:
     return rows
 
 
+def is_text(values: Array) -> bool:
+    """Whether ``values`` are strings: of one width, or each as long as it needs to be."""
+    if values.dtype.kind == "O":
+        return all(isinstance(value, str) for value in values.flat)
+    return values.dtype.kind in "UT"
+
+
 def finite_rows(xyz: Array) -> Array:
     """A mask [N] of the points that are somewhere."""
     return np.isfinite(xyz[:, 0]) & np.isfinite(xyz[:, 1]) & np.isfinite(xyz[:, 2])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .cloud import Array, PointCloud, Source, as_xyz
+from .cloud import Array, PointCloud, Source, as_xyz, is_text
 from .errors import InputError
 from .lengths import UNIT_SUFFIX
 from .pieces import Pieces
@@ -21,9 +21,9 @@ NAME_THEM = "name the columns with --columns (columns= in Python), as in x,y,z,i
 
 # In order of preference: a table may have both a z and a height above the ground.
 _AXIS_NAMES = (
-    ("x", "easting", "east", "e"),
-    ("y", "northing", "north", "n"),
-    ("z", "elevation", "elev", "height", "altitude", "h"),
+    ("x", "easting", "east", "rechtswert", "ostwert", "e"),
+    ("y", "northing", "north", "hochwert", "nordwert", "n"),
+    ("z", "elevation", "elev", "height", "altitude", "h", "höhe"),
 )
 _DECORATION = re.compile(
     rf"\s*[(\[].*[)\]]$|{UNIT_SUFFIX}|^(points?|pos(ition)?|coord)[\s_.:]*|[\s_]*coord\w*$"
@@ -144,7 +144,7 @@ def numeric_fields(columns: Mapping[str, Array], format_name: str) -> dict[str, 
     for name, values in zip(names, columns.values(), strict=True):
         kind, size = values.dtype.kind, values.dtype.itemsize
         if kind not in "biuf" or size > 8 or values.ndim > 2 or 0 in values.shape[1:]:
-            form = "text" if kind == "U" else f"{values.dtype} {list(values.shape)}"
+            form = "text" if is_text(values) else f"{values.dtype} {list(values.shape)}"
             raise InputError(f"{format_name} cannot hold the attribute {name!r}: {form}")
         wider = {"b1": "u1", "f2": "f4"}.get(f"{kind}{size}", f"{kind}{size}")
         fields[name] = values.astype(wider, copy=False)

@@ -29,6 +29,15 @@ def map_system(definition: str | int | None) -> pyproj.CRS | None:
     return crs
 
 
+def short_form(definition: str) -> str:
+    """An authority's code where that says all that ``definition`` does."""
+    crs = parse_system(definition)
+    if crs is not None and (code := crs.to_json_dict().get("id")):
+        name = f"{code['authority']}:{code['code']}"
+        return name if crs == parse_system(name) else definition
+    return definition
+
+
 def units_of(crs: pyproj.CRS | None) -> Units:
     axes = [] if crs is None else crs.axis_info
     units = {axis.direction in ("up", "down"): axis.unit_conversion_factor for axis in axes}

@@ -13,10 +13,11 @@ class InputError(ValueError):
 
 
 class UncountedPointsError(InputError):
-    def __init__(self, size: int) -> None:
+    def __init__(self, counted: int, size: int) -> None:
         super().__init__(
-            f"the header counts no points, but {size} bytes of them follow; "
-            "the program that wrote the file may not have finished"
+            f"the file is damaged: its header counts {counted or 'no'} points, and leaves out "
+            f"{size} bytes; the program that wrote it may not have finished, so export it again "
+            "or correct the count"
         )
 
 

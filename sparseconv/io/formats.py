@@ -12,9 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from . import bin, e57, npy, off, pcd
+from . import npy, off, pcd
+from .bin import reader as bin_reader
 from .cloud import PointCloud
 from .columns import Hints
+from .e57 import reader as e57_reader
 from .errors import InputError, naming
 from .files import PathLike, atomic_write
 from .las import reader as las_reader
@@ -57,12 +59,12 @@ FORMATS = {
     ".laz": _las_format(compress=True),
     ".ply": Format(ply_reader.read, ply_writer.write),
     ".pcd": Format(pcd.read, pcd.write),
-    ".e57": Format(e57.read),
+    ".e57": Format(e57_reader.read),
     ".xyz": Format(text_reader.read, partial(text_writer.write, separator=" ")),
     ".txt": Format(text_reader.read, partial(text_writer.write, separator=" ")),
     ".csv": Format(text_reader.read, partial(text_writer.write, separator=",")),
     ".pts": Format(text_reader.read),
-    ".bin": Format(bin.read),
+    ".bin": Format(bin_reader.read),
     ".npy": Format(npy.read_npy, npy.write_npy),
     ".npz": Format(_reads_whole(npy.read_npz), _writes_whole(npy.write_npz)),
     ".off": Format(_reads_whole(off.read)),
@@ -170,7 +172,7 @@ def _is_companion(file: Path) -> bool:
     """Whether ``file`` is a read-me, an index or the like, and not a table of points."""
     if file.suffix.lower() not in (".txt", ".csv") or not file.is_file():
         return False
-    if bin.describes_sequence(file) or not text_reader.has_points(file):
+    if bin_reader.describes_sequence(file) or not text_reader.has_points(file):
         logger.warning("%s: skipped, since it does not hold points", file)
         return True
     return False

@@ -16,7 +16,7 @@ from .intensity import DECIBELS, IntensityScale
 from .lengths import DEGREE, UNIT, metres_in, symbol_of, unit_of_column
 
 # Other readers of PLY and PCD refuse a comment of 1,024 bytes.
-LONGEST_COMMENT = 1000
+_LONGEST_COMMENT = 1000
 
 _SYSTEM = re.compile(
     r"(?:crs|srs|wkt|proj4?|projection|coordinate (?:reference )?system)\b[\s:=,;]*(.+)", re.I
@@ -33,6 +33,7 @@ _STATEMENT = re.compile(
     rf"(?P<unit>{UNIT})(?=\s*(?:$|[,;.()\]|\t\"-])|\s+(?:above|and)\b)"
 )
 _TRAILING = re.compile(rf"(?:[(\[]\s*(?:in )?|\bin )({UNIT})[\s)\].,;\"]*$")
+_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u(?!00|d[89a-f])[0-9a-f]{4}|U000[0-9a-f]{5})")
 _INTENSITY = re.compile(r"intensity (?:in dB|from (-\d{1,9}))")
 
 
@@ -65,8 +66,7 @@ class Metadata:
 
     def declarations(self) -> list[str]:
         """Comments that ``from_comments`` reads back as all but the remarks."""
-        system = " ".join(self.system.split()).encode("ascii", "backslashreplace").decode()
-        parts = [system[i : i + LONGEST_COMMENT] for i in range(0, len(system), LONGEST_COMMENT)]
+        parts = _in_parts(_escaped(self.system))
         lines = [f"{'crs' if len(parts) == 1 else 'crs_part'} {part}" for part in parts]
         horizontal, vertical = (
             list(dict.fromkeys(filter(None, map(symbol_of, sizes))))
@@ -84,7 +84,12 @@ class Metadata:
         return lines
 
     def comments(self) -> list[str]:
-        return [*self.declarations(), *self.remarks]
+        return [*self.declarations(), *(" ".join(text.splitlines()) for text in self.remarks)]
+
+    def header_comments(self) -> list[str]:
+        """The same for the header of a binary file, in which other readers take only ASCII."""
+        parts = (part for text in self.remarks for part in _in_parts(_escaped(text)))
+        return [*self.declarations(), *parts]
 
 
 def from_comments(comments: Iterable[str], axes: Sequence[Iterable[str]] = ()) -> Metadata:
@@ -106,22 +111,28 @@ def from_comments(comments: Iterable[str], axes: Sequence[Iterable[str]] = ()) -
             for direction, size in _units_in(text):
                 stated[direction].append(size)
             if not re.fullmatch(rf"(horizontal |vertical )?units ({UNIT})", text):
-                remarks.append(text)
+                remarks.append(_unescaped(text))
     own = [[unit for word in words if (unit := _unit_in(word))] for words in axes] or [[]] * 3
     horizontal = [*own[0], *own[1], *(stated["horizontal"] or stated["both"])]
     vertical = [*own[2], *stated["vertical"]] or stated["both"]
     vertical = [size for size in vertical if size != DEGREE]
-    system = re.sub(r"\\(?:x(\w\w)|u(\w{4}))", _unescaped, "".join(parts)) or system
+    system = _unescaped("".join(parts)) or system
     return Metadata(system, tuple(horizontal), tuple(vertical), intensity, tuple(remarks))
 
 
-def _unescaped(escape: re.Match[str]) -> str:
-    digits = escape[1] or escape[2]
-    return chr(int(digits, 16)) if re.fullmatch("[0-9a-f]+", digits) else escape[0]
+def _in_parts(text: str) -> list[str]:
+    return [text[i : i + _LONGEST_COMMENT] for i in range(0, len(text), _LONGEST_COMMENT)]
+
+
+def _escaped(text: str) -> str:
+    return " ".join(text.split()).encode("ascii", "backslashreplace").decode()
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), text)
 
 
 def _unit_in(word: str) -> float | None:
-    # A column that is called just "m" or "in" is never an axis, so a name cannot pass for a unit.
     return metres_in(word[:80]) or unit_of_column(word)
 
 
@@ -139,7 +150,7 @@ def _is_history(text: str) -> bool:
 
 def _units_in(text: str) -> list[tuple[str, float]]:
     """Each unit that a comment states for the coordinates, with the direction that it holds for."""
-    text, units = text[:LONGEST_COMMENT].lower(), []
+    text, units = text[:_LONGEST_COMMENT].lower(), []
     for found in _STATEMENT.finditer(text):
         words = found["words"].replace("_", " ")
         level, upright = (re.search(rf"\b({w})\b", words) for w in (_HORIZONTAL, _VERTICAL))

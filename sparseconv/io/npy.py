@@ -8,7 +8,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from .cloud import Array, PointCloud, Source
+from .cloud import Array, PointCloud, Source, is_text
 from .columns import (
     AXES,
     Hints,
@@ -29,12 +29,14 @@ from .columns import (
     require_distinct,
     types_of,
 )
-from .errors import InputError, naming
+from .errors import InputError, UncountedPointsError, naming
 from .metadata import Metadata, from_comments
 from .pieces import ALL, Pieces, one_piece, spans
+from .point_numbers import refuse_point_numbers
 from .rows import require_rows
 
 _POINT_ARRAYS = ("xyz", "points", "coords", "coord", "pos", "positions", "vertices")
+_LONGEST_COMMENTS, _LONGEST_ZIP_COMMENT = 2**24, 2**16 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,23 +48,56 @@ class NumpySource(Source):
     """The columns of that array."""
     others: Mapping[str, Array] = field(default_factory=dict)
     """The archive's arrays that do not have a row for each point."""
+    comments: tuple[str, ...] = ()
+    """An archive's comment, or an array of text that follows the points of an ``.npy`` file."""
 
     def metadata(self) -> Metadata:
         words = {n: v for n, v in self.others.items() if v.dtype.kind == "U" and v.size == 1}
         comments = [f"{name} {values.item()}" for name, values in words.items()]
-        return from_comments(comments, axis_names(self.types))
+        return from_comments([*self.comments, *comments], axis_names(self.types))
 
 
 def read_npy(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
     def cloud(columns: dict[str, Array]) -> PointCloud:
         axes = tuple(find_axes(columns) or ())
-        return cloud_of(columns, NumpySource(types_of(columns), table=axes))
+        return cloud_of(columns, NumpySource(types_of(columns), table=axes, comments=comments))
 
-    with open(path, "rb") as stream, _checked(stream) as shape:
+    with open(path, "rb") as stream, _checked(stream) as (shape, end):
         whole = math.prod(shape[:1]) <= step
         array = npy.read_array(stream, allow_pickle=False) if whole else npy.open_memmap(path, "r")
+        comments = _comments_after(stream, end, shape)
     # Each piece has a map of its own, whose pages leave the memory with it.
     return _table(lambda: array if whole else npy.open_memmap(path, "r"), hints, step).map(cloud)
+
+
+def _comments_after(stream: BinaryIO, end: int, shape: tuple[int, ...]) -> tuple[str, ...]:
+    """``np.load`` passes over whatever follows an array, which is a loss if that is more points."""
+    rest = stream.seek(0, io.SEEK_END) - end
+    stream.seek(end)
+    if not (data := stream.read(min(rest, _LONGEST_COMMENTS))).strip(b"\0\x1a\r\n\t "):
+        return ()
+    if not data.startswith(npy.MAGIC_PREFIX):
+        raise UncountedPointsError(math.prod(shape[:1]), rest)
+    with suppress(InputError), _checked(more := io.BytesIO(data)):
+        text = npy.read_array(more, allow_pickle=False)
+        if text.dtype.kind == "S" and text.ndim == 0 and more.tell() == rest:
+            return _decoded(text.item())
+    raise InputError("the file has several arrays; save them as one, or as an .npz file")
+
+
+def _decoded(comments: bytes) -> tuple[str, ...]:
+    return tuple(comments.decode(errors="surrogateescape").splitlines())
+
+
+def _encoded_comments(cloud: PointCloud, suffix: str, longest: int) -> bytes:
+    source = cloud._source
+    if isinstance(source, NumpySource) and (suffix == ".npz" or not source.others):
+        lines = list(source.comments)
+    else:
+        lines = source.metadata().comments()
+    if len(data := "\n".join(lines).encode(errors="surrogateescape")) > longest:
+        raise InputError(f"an {suffix} file holds {longest} bytes of remarks, got {len(data)}")
+    return data
 
 
 def read_npz(path: Path, hints: Hints) -> PointCloud:
@@ -70,6 +105,7 @@ def read_npz(path: Path, hints: Hints) -> PointCloud:
     try:
         with zipfile.ZipFile(data) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
+            comments = _decoded(archive.comment)
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -83,8 +119,9 @@ def read_npz(path: Path, hints: Hints) -> PointCloud:
             f"not an .npz file, or one that is damaged or cut off ({error})"
         ) from error
     for name in list(members):
-        with naming(name), io.BytesIO(members.pop(name)) as stream, _checked(stream):
+        with naming(name), io.BytesIO(members.pop(name)) as stream, _checked(stream) as found:
             arrays[name.removesuffix(".npy")] = npy.read_array(stream, allow_pickle=False)
+            _comments_after(stream, found[1], found[0])
 
     key = next((k for wanted in _POINT_ARRAYS for k in arrays if k.lower() == wanted), None)
     if key is None and len(arrays) == 1:
@@ -104,12 +141,12 @@ def read_npz(path: Path, hints: Hints) -> PointCloud:
     table, rows = tuple(columns), next(iter(columns.values())).shape[:1]
     require_distinct([*table, *arrays])
     columns |= {name: arrays.pop(name) for name in list(arrays) if arrays[name].shape[:1] == rows}
-    return cloud_of(columns, NumpySource(types_of(columns), key, table, arrays))
+    return cloud_of(columns, NumpySource(types_of(columns), key, table, arrays, comments))
 
 
 @contextmanager
-def _checked(stream: BinaryIO) -> Iterator[tuple[int, ...]]:
-    """The shape of an array that the block loads. NumPy would allocate whatever that asks for."""
+def _checked(stream: BinaryIO) -> Iterator[tuple[tuple[int, ...], int]]:
+    """The shape and the end of an array that the block loads. NumPy would take both on trust."""
     try:
         version = npy.read_magic(stream)
         header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
@@ -120,7 +157,7 @@ def _checked(stream: BinaryIO) -> Iterator[tuple[int, ...]]:
         available = (stream.seek(0, io.SEEK_END) - start) // max(dtype.itemsize, 1)
         require_rows(math.prod(shape), available, "values")
         stream.seek(0)
-        yield shape
+        yield shape, start + math.prod(shape) * dtype.itemsize
     except InputError:
         raise
     except (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError) as error:
@@ -146,17 +183,21 @@ def _table(load: Callable[[], Array], hints: Hints, step: int) -> Pieces[dict[st
         raise InputError(f"expected a row for each point, got {list(array.shape)}; transpose it")
     table = Pieces(len(array), step, slices).map(lambda rows: list(rows.T))
     names = column_names(table, array.shape[1], hints.columns)
+    if "column_4" in names and hints.columns is None:
+        refuse_point_numbers(table)
     return table.map(lambda columns: dict(zip(names, columns, strict=True)))
 
 
 def _columns(cloud: PointCloud) -> tuple[dict[str, Array], NumpySource]:
     source = cloud._source if isinstance(cloud._source, NumpySource) else NumpySource()
     for name, values in cloud.attributes.items():
-        if values.dtype.hasobject or not name:
+        if (values.dtype.hasobject and not is_text(values)) or not name:
             raise InputError(
                 f"the attribute {name!r} needs a name, and values that need no pickling"
             )
-    return columns_of(cloud, source.types), source
+    columns = columns_of(cloud, source.types)
+    text = {n: np.array(v.tolist(), str) for n, v in columns.items() if v.dtype.hasobject}
+    return columns | text, source
 
 
 def _pack(table: Pieces[dict[str, Array]]) -> Pieces[Array]:
@@ -164,7 +205,10 @@ def _pack(table: Pieces[dict[str, Array]]) -> Pieces[Array]:
     types = {name: (values.dtype, values.ndim) for name, values in table.first().items()}
     bare = table.map(lambda columns: list(columns.values()))
     if len(set(types.values())) == 1 and [*column_names(bare, len(types))] == [*types]:
-        return bare.map(lambda values: np.stack(values, axis=1))
+        with suppress(InputError):
+            if "column_4" in types:
+                refuse_point_numbers(bare)
+            return bare.map(lambda values: np.stack(values, axis=1))
     return table.map(records_of)
 
 
@@ -173,6 +217,8 @@ def write_npy(stream: BinaryIO, pieces: Pieces[PointCloud]) -> None:
         if not stream.tell():
             stream.write(_header(array, pieces.count))
         stream.write(array.reshape(-1).view(np.uint8).data)
+    if comments := _encoded_comments(pieces.first(), ".npy", _LONGEST_COMMENTS - 256):
+        npy.write_array(stream, np.array(comments), allow_pickle=False)
 
 
 def _header(array: Array, rows: int) -> bytes:
@@ -190,6 +236,7 @@ def write_npz(stream: BinaryIO, cloud: PointCloud) -> None:
         columns = {source.key: _pack(one_piece(table, len(cloud))).first(), **columns}
     # np.savez takes the names as keywords, so it cannot write a field called "file".
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.comment = _encoded_comments(cloud, ".npz", _LONGEST_ZIP_COMMENT)
         for name, values in {**source.others, **columns}.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, values, allow_pickle=False)

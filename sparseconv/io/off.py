@@ -44,6 +44,9 @@ def read(path: Path, hints: Hints) -> PointCloud:
         )
     points, polygons = map(count_of, counts[:2])
     require_rows(points + polygons, len(lines) - 1, "vertices and faces")
+    # The edges may be listed too, though they rarely are.
+    if (more := len(lines) - 1 - points - polygons) and [str(more)] != counts[2:]:
+        raise InputError(f"the file is damaged: it has {more} more rows than it declares")
 
     names = [*AXES, *(NORMAL if has_normals else ())]
     width = len(lines[1].split()) if points else 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,7 +24,7 @@ from .columns import (
     require_distinct,
     types_of,
 )
-from .errors import InputError
+from .errors import InputError, UncountedPointsError
 from .metadata import Metadata, from_comments
 from .pieces import Pieces, one_piece
 from .rows import (
@@ -97,7 +97,7 @@ def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
 
     if encoding == "binary":
         pieces = binary_rows(path, start, dtype, points, step)
-        check_rest(path, points, start + points * dtype.itemsize)
+        check_rest(path, points, start + points * dtype.itemsize, dtype.itemsize)
         return pieces.map(lambda records: cloud({name: records[name] for name in names}))
     if not (parse := {"ascii": _parse_text, "binary_compressed": _decompress}.get(encoding)):
         raise InputError(f"expected DATA ascii, binary or binary_compressed, got {encoding[:40]!r}")
@@ -180,6 +180,8 @@ def _decompress(
     body: memoryview, dtype: np.dtype[Any], names: list[str], points: int
 ) -> dict[str, Array]:
     data = b""
+    if not points and any(body[:8]):
+        raise UncountedPointsError(0, len(body))
     if points:
         require_rows(8, len(body), "bytes")
         packed, size = struct.unpack_from("<II", body)
@@ -204,7 +206,7 @@ def write(stream: BinaryIO, pieces: Pieces[PointCloud]) -> None:
         source = cloud._source if isinstance(cloud._source, PcdSource) else PcdSource()
         columns = _fields(cloud, source)
         if not stream.tell():
-            stream.write(_header(columns, pieces.count, source))
+            stream.write(_header(columns, pieces.count, source, _comments(cloud)))
         if source.encoding == "ascii":
             stream.writelines(number_lines(columns.values()))
         elif source.encoding == "binary":
@@ -224,7 +226,14 @@ def _fields(cloud: PointCloud, source: PcdSource) -> dict[str, Array]:
     return columns
 
 
-def _header(columns: dict[str, Array], points: int, source: PcdSource) -> bytes:
+def _comments(cloud: PointCloud) -> Sequence[str]:
+    source = cloud._source
+    return source.comments if isinstance(source, PcdSource) else source.metadata().header_comments()
+
+
+def _header(
+    columns: dict[str, Array], points: int, source: PcdSource, comments: Sequence[str]
+) -> bytes:
     height = source.height if points == source.points else 1
     header = {
         "VERSION": ["0.7"],
@@ -238,7 +247,7 @@ def _header(columns: dict[str, Array], points: int, source: PcdSource) -> bytes:
         "POINTS": [str(points)],
         "DATA": [source.encoding],
     }
-    lines = ["# .PCD v0.7 - Point Cloud Data file format\n"]
+    lines = ["# .PCD v0.7 - Point Cloud Data file format\n", *(f"# {text}\n" for text in comments)]
     lines += [f"{key} {' '.join(words)}\n" for key, words in header.items()]
     return "".join(lines).encode(errors="surrogateescape")
 

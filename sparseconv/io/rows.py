@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,8 +13,6 @@ from .cloud import Array
 from .columns import find_axes
 from .errors import InputError, UncountedPointsError
 from .pieces import Pieces, spans
-
-logger = logging.getLogger(__name__)
 
 ROWS_PER_WRITE = 512  # so few that their lists die before the cycle collector looks at them
 _BYTES_PER_READ = 2**20
@@ -50,13 +47,11 @@ def byte_range(path: Path, start: int, size: int) -> Pieces[bytes]:
     return binary_rows(path, start, np.dtype("u1"), size, _BYTES_PER_READ).map(np.ndarray.tobytes)
 
 
-def check_rest(path: Path, points: int, end: int) -> None:
-    """Say so if more than padding follows the ``end`` of the binary rows that the header counts."""
+def check_rest(path: Path, points: int, end: int, row_size: int) -> None:
+    """Refuse a file in which rows, and not padding, follow the ``end`` of the counted ones."""
     rest = byte_range(path, end, path.stat().st_size - end)
-    if any(data.strip(b"\0\x1a\r\n\t ") for data in rest):
-        if not points:
-            raise UncountedPointsError(rest.count)
-        logger.warning("%s: left out %d bytes that its header does not count", path, rest.count)
+    if rest.count >= row_size and any(data.strip(b"\0\x1a\r\n\t ") for data in rest):
+        raise UncountedPointsError(points, rest.count)
 
 
 def filled_lines(data: bytes | memoryview) -> list[str]:

@@ -1,4 +1,5 @@
 import dataclasses
+import struct
 
 import numpy as np
 import pytest
@@ -8,6 +9,21 @@ from sparseconv.io import read, write
 from sparseconv.io.columns import Hints
 from sparseconv.io.formats import writable_name
 from sparseconv.io.scans import open_scan
+
+
+@pytest.fixture
+def crc32c():
+    """The checksum that ends each page of an E57 file."""
+
+    def checksum(page):
+        crc = 2**32 - 1
+        for byte in page:
+            crc ^= byte
+            for _ in range(8):
+                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+        return struct.pack(">I", crc ^ 2**32 - 1)
+
+    return checksum
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.io import PointCloud, read, write
 from sparseconv.io.columns import Hints
-from sparseconv.io.e57 import E57Source
+from sparseconv.io.e57.reader import E57Source
 from sparseconv.io.errors import InputError
 from sparseconv.io.fields import vectors
 from sparseconv.io.formats import find, writable_name
@@ -179,14 +179,14 @@ def test_text_that_is_finer_than_its_declared_floats_is_not_rounded(tmp_path, na
     ],
     ids=["ply", "pcd"],
 )
-def test_binary_rows_that_the_header_does_not_count_are_reported(tmp_path, caplog, header):
+def test_binary_rows_that_the_header_does_not_count_are_refused(tmp_path, caplog, header):
     def counting(points):
         data = header.format(points).encode() + bytes([10, 2, 3, 4, 5, 6, 0, 0])
         return opened(tmp_path, "a.ply" if "ply" in header else "a.pcd", data).xyz.tolist()
 
     assert (counting(2), caplog.text) == ([[10, 2, 3], [4, 5, 6]], "")
-    assert counting(1) == [[10, 2, 3]]
-    assert "left out 5 bytes" in caplog.text
+    with pytest.raises(ValueError, match="leaves out 5 bytes"):
+        counting(1)
     with pytest.raises(ValueError, match="counts no points"):
         counting(0)
 
@@ -270,15 +270,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, name, load):
 
 @pytest.mark.parametrize("count", [b"9", b"4000000000"])
 @pytest.mark.parametrize("load", [opened, streamed])
-def test_an_e57_scan_that_overstates_its_points_is_refused(tmp_path, count, load):
-    def crc32c(page):
-        crc = 2**32 - 1
-        for byte in page:
-            crc ^= byte
-            for _ in range(8):
-                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-        return struct.pack(">I", crc ^ 2**32 - 1)
-
+def test_an_e57_scan_that_overstates_its_points_is_refused(tmp_path, count, load, crc32c):
     data = write_e57(tmp_path / "a.e57").read_bytes()
     text = b"".join(data[start : start + 1020] for start in range(0, len(data), 1024))
     # The indentation that follows makes room for the digits.

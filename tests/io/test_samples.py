@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.io import read, write
-from sparseconv.io.bin import read_labels
+from sparseconv.io.bin.reader import read_labels
 from sparseconv.io.formats import LAS_SUFFIXES, writable_name
 
 DATA = Path(__file__).parents[3] / "shared" / "data"

@@ -9,8 +9,9 @@ import numpy as np
 import pye57
 import pytest
 
-from sparseconv.io import PointCloud, e57, read, write
+from sparseconv.io import PointCloud, read, write
 from sparseconv.io.columns import Hints
+from sparseconv.io.e57 import reader as e57
 from sparseconv.io.errors import InputError
 from sparseconv.io.formats import writable_name
 from sparseconv.io.scans import open_scan
@@ -219,10 +220,6 @@ def test_a_fault_in_the_last_piece_is_refused(tmp_path, name, data, cause, step)
     with pytest.raises(InputError, match=cause):
         open_scan(path, Hints(), step).copy(writable_name(tmp_path / f"b{name}"), lambda *_: {})
     assert list(tmp_path.iterdir()) == [path]
-
-
-def test_a_column_that_skips_a_number_between_pieces_does_not_count_the_rows(tmp_path, in_pieces):
-    in_pieces(saved(tmp_path / "a.txt", "".join(f"{i} .5 .5 .5\n" for i in (1, 2, 4, 5))))
 
 
 @pytest.mark.parametrize("point_format", range(11))

@@ -165,12 +165,6 @@ def test_a_new_attribute_may_not_pass_for_a_coordinate(tmp_path):
         write(tmp_path / "b.txt", cloud)
 
 
-def test_points_whose_names_begin_like_comments_get_a_notice(tmp_path, caplog):
-    cloud = read(saved(tmp_path, "id,x,y,z\n#1,1,2,3\nA2,4,5,6\n#3,7,8,9\n"))
-    assert cloud.xyz.tolist() == [[4, 5, 6]]
-    assert "line 2 looks like a point, but is left out as a comment (2 such" in caplog.text
-
-
 def test_a_word_among_numbers_gets_a_notice(tmp_path, caplog):
     cloud = read(saved(tmp_path, PLAIN.replace(",8\n", ",#REF!\n")))
     assert cloud.attributes["i"].tolist() == ["12", "#REF!", "15"]

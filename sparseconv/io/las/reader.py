@@ -19,8 +19,10 @@ from sparseconv.io.cloud import Array, PointCloud, Source
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import InputError
 from sparseconv.io.intensity import DECIBELS, IntensityScale, says_decibels
+from sparseconv.io.metadata import Metadata
 
 from . import crs
+from .compression import laz_backend
 from .layout import check_chunks, check_layout, record_bytes
 
 COORDINATES = ("X", "Y", "Z")
@@ -39,6 +41,11 @@ _BASIC_LAYERS = (
 class LasSource(Source):
     header: laspy.LasHeader
     was_copc: bool
+    unscaled: Mapping[str, Array] | None = None
+    """The stored values of scaled extra dimensions, where float64 cannot give them back."""
+
+    def metadata(self) -> Metadata:
+        return crs.read_metadata(self.header)
 
     def metres_per_unit(self) -> tuple[float, float] | None:
         return crs.metres_per_unit(self.header)
@@ -60,15 +67,17 @@ class LasSource(Source):
 
 
 @contextmanager
-def _open(path: Path, basic: bool = False) -> Iterator[laspy.LasReader]:
+def _open(path: Path, basic: bool = False, whole: bool = False) -> Iterator[laspy.LasReader]:
     size, layers = path.stat().st_size, _BASIC_LAYERS if basic else _Layers.all()
     with open(path, "rb") as stream:
         try:
             check_layout(stream, size)
             stream.seek(0)
-            with laspy.open(stream, closefd=False, decompression_selection=layers) as reader:
+            with laspy.open(
+                stream, closefd=False, laz_backend=laz_backend(), decompression_selection=layers
+            ) as reader:
                 if reader.header.are_points_compressed and reader.header.point_count:
-                    check_chunks(stream, reader.header, size)
+                    check_chunks(stream, reader.header, size, whole)
                 _keep_class_names(stream, reader.header)
                 yield reader
         except InputError:
@@ -119,7 +128,10 @@ class Records(Mapping[str, Array]):
         return xyz
 
     def cloud(self) -> PointCloud:
-        source = LasSource(self.header, _drop_copc_index(self.header))
+        extra = self.header.point_format.extra_dimensions
+        wide = [d.name for d in extra if d.is_scaled and d.dtype.base.itemsize == 8]
+        unscaled = {name: self.points.array[name].copy() for name in wide}
+        source = LasSource(self.header, _drop_copc_index(self.header), unscaled)
         return PointCloud(self.xyz(), dict(self), _source=source)
 
     def __getitem__(self, name: str) -> Array:
@@ -139,7 +151,7 @@ def read_records(path: Path, count: int, basic: bool = False) -> Iterator[Record
 
     A file with no points gives one empty piece.
     """
-    with _open(path, basic) as reader:
+    with _open(path, basic, whole=True) as reader:
         for _ in range(0, max(reader.header.point_count, 1), count):
             yield Records(reader.read_points(count).array, reader.header, basic)
 
@@ -179,16 +191,19 @@ def check_fit(values: Array, dimension: DimensionInfo, point_format: int) -> Non
     name = dimension.name
     if values.ndim != 1 or values.dtype.kind not in "biuf":
         raise InputError(f"{name!r} takes a number a point, got {values.dtype} {values.shape}")
-    if dimension.kind == DimensionKind.FloatingPoint:
-        return
-    fits = (values >= dimension.min) & (values <= dimension.max)
-    if values.dtype.kind == "f":
-        fits &= values == np.floor(values)
-    if not fits.all():
+    if not (fitting := fits(values, dimension)).all():
         raise InputError(
             f"{name!r} in point format {point_format} holds whole numbers from {dimension.min} "
-            f"to {dimension.max}, which {values[~fits][0]} is not"
+            f"to {dimension.max}, which {values[~fitting][0]} is not"
         )
+
+
+def fits(values: Array, dimension: DimensionInfo) -> Array:
+    """A mask of the numbers that a standard or unscaled dimension can hold."""
+    if dimension.kind == DimensionKind.FloatingPoint:
+        return np.ones(len(values), bool)
+    inside: Array = (values >= dimension.min) & (values <= dimension.max)
+    return inside & (values == np.floor(values)) if values.dtype.kind == "f" else inside
 
 
 def check_writable(header: laspy.LasHeader) -> None:

@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import laspy
 import lazrs
@@ -19,21 +19,30 @@ from sparseconv.io.ahead import ahead
 from sparseconv.io.cloud import Array, PointCloud, Source, require_finite
 from sparseconv.io.errors import InputError
 
+from .compression import laz_backend
+from .crs import write_metadata
+from .fields import new_point_format, with_standard_fields
 from .reader import COORDINATES, LasSource, Records, check_fit, check_name, check_writable
+from .scale import choose_scale, refine_scale, steps_of
 
 logger = logging.getLogger(__name__)
 
 
 def write(stream: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
     require_finite(cloud.xyz)
-    header = _header_for(cloud, cloud.attributes)
+    if isinstance(source := cloud._source, LasSource):
+        header = _copied_header(source)
+        refine_scale(header, cloud.xyz)
+    else:
+        header = _new_header(cloud)
+    attributes = with_standard_fields(cloud, header.point_format)
+    _declare_extra_dimensions(header, dict(_in_short_runs(attributes)))
     points = laspy.ScaleAwarePointRecord.zeros(len(cloud), header=header)
-    steps = np.rint((cloud.xyz - header.offsets) / header.scales)
-    if not ((steps >= -(2**31)) & (steps < 2**31)).all():
-        raise InputError(f"the coordinates do not fit the file's scale {header.scales} and offset")
-    for axis, name in enumerate(COORDINATES):
-        points.array[name] = steps[:, axis]
-    _assign(points, cloud.attributes)
+    for name, steps in zip(COORDINATES, steps_of(header, cloud.xyz).T, strict=True):
+        points.array[name] = steps
+    _assign(points, attributes)
+    if isinstance(source, LasSource):
+        _restore_unscaled(points, attributes, source)
     with _writing(stream, header, cloud._source, compress) as writer:
         writer.write_points(points)
 
@@ -47,7 +56,8 @@ def write_changed(
 ) -> None:
     """Write the records of the file that ``head`` begins, each piece with its new fields."""
     first = next(pieces)
-    header = _header_for(head, head.attributes | first[1])
+    header = _copied_header(cast(LasSource, head._source))
+    _declare_extra_dimensions(header, dict(_in_short_runs(head.attributes | first[1])))
 
     def joined(records: Records, changes: dict[str, Array]) -> laspy.ScaleAwarePointRecord:
         old, layout = records.points.array, records.points.point_format
@@ -72,14 +82,24 @@ def _leading(array: Array, layout: laspy.PointFormat) -> Array:
     return array.view(np.dtype({**standard, "itemsize": array.itemsize}))["bytes"]  # type: ignore[call-overload]
 
 
-def _header_for(cloud: PointCloud, attributes: dict[str, Array]) -> laspy.LasHeader:
-    source = cloud._source
-    header = copy.deepcopy(source.header) if isinstance(source, LasSource) else _new_header(cloud)
+def _copied_header(source: LasSource) -> laspy.LasHeader:
+    header = copy.deepcopy(source.header)
     check_writable(header)
     if header.version.minor == 0:  # laspy cannot write 1.0, whose points 1.1 lays out alike
         header.version = laspy.header.Version(1, 1)
-    _declare_extra_dimensions(header, dict(_in_short_runs(attributes)))
     return header
+
+
+def _restore_unscaled(
+    points: laspy.ScaleAwarePointRecord, attributes: dict[str, Array], source: LasSource
+) -> None:
+    """Put back the stored bits of each scaled value that is still as it was read."""
+    for name, stored in (source.unscaled or {}).items():
+        if name in attributes and attributes[name].shape == stored.shape:
+            dimension = points.point_format.dimension_by_name(name)
+            if dimension.is_scaled:
+                same = stored * dimension.scales + dimension.offsets == attributes[name]
+                points.array[name][same] = stored[same]
 
 
 def _assign(points: laspy.ScaleAwarePointRecord, attributes: dict[str, Array]) -> None:
@@ -118,7 +138,12 @@ def _writing(
     try:
         # "ignore" passes text that is not ASCII through as the bytes that were read.
         with laspy.LasWriter(
-            stream, header, do_compress=compress, closefd=False, encoding_errors="ignore"
+            stream,
+            header,
+            do_compress=compress,
+            closefd=False,
+            encoding_errors="ignore",
+            laz_backend=laz_backend(),
         ) as writer:
             yield writer
             if header.evlrs:
@@ -142,16 +167,11 @@ def _in_short_runs(attributes: dict[str, Array]) -> Iterator[tuple[str, Array]]:
 
 
 def _new_header(cloud: PointCloud) -> laspy.LasHeader:
-    """LAS 1.4, with the finest decimal scale (down to 1e-7) at which the cloud fits in int32."""
-    names = cloud.attributes.keys()
-    point_format = 8 if "nir" in names else 7 if names & {"red", "green", "blue"} else 6
-    header = laspy.LasHeader(version="1.4", point_format=point_format)
+    header = laspy.LasHeader(version="1.4", point_format=new_point_format(cloud.attributes))
     header.generating_software = "sparseconv"
     header.global_encoding.wkt = True  # required of these point formats
-    if len(cloud):
-        header.offsets = np.rint((cloud.xyz.min(axis=0) + cloud.xyz.max(axis=0)) / 2)
-        reach = max(np.abs(cloud.xyz - header.offsets).max(), 100)
-        header.scales = np.full(3, 10 ** np.ceil(np.log10(reach / 2e9)))
+    choose_scale(header, cloud.xyz)
+    write_metadata(header, cloud._source.metadata())
     return header
 
 

@@ -103,7 +103,7 @@ def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
         parts = _text_elements(memoryview(path.read_bytes())[start:], elements)
     else:
         parts, end = _binary_elements(path, start, elements, ALL if whole else step)
-        check_rest(path, points, end)
+        check_rest(path, points, end, _least_row_size(elements))
 
     faces, others = None, []
     for element, (pieces, data) in zip(elements, parts, strict=True):
@@ -125,6 +125,17 @@ def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
         return cloud_of(columns, source, None if faces is None else faces.copy())
 
     return vertices.map(cloud)
+
+
+def _least_row_size(elements: list[_Element]) -> int:
+    """Of a vertex or a face, in bytes."""
+
+    def size(entry: _Property) -> int:
+        one = entry.dtype.itemsize
+        return one if entry.length is None else entry.length.itemsize + 3 * one
+
+    rows = (element.properties for element in elements if element.name in ("vertex", "face"))
+    return min((sum(map(size, row)) for row in rows if row), default=1)
 
 
 def _find_header(path: Path) -> tuple[bytes, int]:

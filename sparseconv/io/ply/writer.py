@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import BinaryIO
 
 import numpy as np
@@ -27,7 +28,7 @@ def write(stream: BinaryIO, pieces: Pieces[PointCloud]) -> None:
         vertices = _element("vertex", pieces.count, fields, stand_ins, source.encoding)
         if not stream.tell():
             others = _other_elements(cloud, pieces.count, source)
-            header = ["ply", f"format {source.encoding} 1.0", *source.comments]
+            header = ["ply", f"format {source.encoding} 1.0", *_comments(cloud)]
             header += [line for element in (vertices, *others) for line in element.declaration]
             stream.write("\n".join([*header, "end_header\n"]).encode(errors="surrogateescape"))
         stream.writelines(vertices.data)
@@ -36,9 +37,13 @@ def write(stream: BinaryIO, pieces: Pieces[PointCloud]) -> None:
 
 
 def _source_of(cloud: PointCloud) -> PlySource:
+    return cloud._source if isinstance(cloud._source, PlySource) else PlySource()
+
+
+def _comments(cloud: PointCloud) -> list[str]:
     if isinstance(cloud._source, PlySource):
-        return cloud._source
-    return PlySource(comments=[f"comment {c}" for c in cloud._source.metadata().declarations()])
+        return cloud._source.comments
+    return [f"comment {text}" for text in cloud._source.metadata().header_comments()]
 
 
 def _vertex_fields(cloud: PointCloud) -> dict[str, Array]:
@@ -48,10 +53,24 @@ def _vertex_fields(cloud: PointCloud) -> dict[str, Array]:
 def _other_elements(cloud: PointCloud, points: int, source: PlySource) -> list[Stored]:
     if points == source.points and np.array_equal(cloud.faces, source.faces):  # type: ignore[arg-type]
         return source.others
+    kept = [
+        element
+        for element in source.others
+        if not _is_faces(element) and (points == source.points or not _names_vertices(element))
+    ]
     if cloud.faces is None:
-        return []
+        return kept
     fields = {"vertex_indices": cloud.faces}
-    return [_element("face", len(cloud.faces), fields, _fitting(fields), source.encoding)]
+    return [_element("face", len(cloud.faces), fields, _fitting(fields), source.encoding), *kept]
+
+
+def _is_faces(element: Stored) -> bool:
+    return element.declaration[0].split()[1] in ("face", "tristrips")
+
+
+def _names_vertices(element: Stored) -> bool:
+    """Whether it refers to vertices by their rows, as edges do and a camera does not."""
+    return any(re.search(r"vert|\bv\d\s*$", line) for line in element.declaration[1:])
 
 
 def _fitting(fields: dict[str, Array]) -> set[tuple[str, str]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -14,14 +14,15 @@ from sparseconv.io.columns import are_whole
 from sparseconv.io.errors import InputError
 from sparseconv.io.pieces import Pieces
 
+from .formulas import unguarded
 from .numbers import parse_numbers
 from .table import Block, Table
 
-# A spreadsheet would run text that begins like this, unless an apostrophe comes first.
-FORMULA = re.compile(r"'*[-=+@]")
+# An array of strings gives each cell the room of the longest. Beyond this, cells are objects.
+_LONGEST_FIXED_TEXT = 64
 
 _Parser = Callable[[Block, list[str]], list[Array]]
-"""Gives columns of at least these kinds, in the order of int64 ("i"), float64 and text."""
+"""Gives columns of at least these kinds, in the order of int64 ("i"), float64 and text ("O")."""
 _Columns = tuple[Pieces[tuple[Block, list[Array]]], list[str]]
 
 
@@ -29,33 +30,42 @@ class _NotPlainError(Exception):
     pass
 
 
-def parse_columns(table: Table, decimal: str) -> _Columns:
-    """Each block with its columns, and NumPy's letters for their kinds."""
+def parse_columns(table: Table, decimal: str, text: Collection[int]) -> _Columns:
+    """Each block with its columns, and their kinds: "i", "f" or, as for those in ``text``, "U"."""
     if not table.blocks.count:
         empty = [np.zeros(0) for _ in table.first_row]
         return table.blocks.map(lambda block: (block, empty)), ["f"] * len(empty)
-    try:
-        return _parsed(table, partial(_plain_columns, table, decimal))
-    except _NotPlainError:
-        pass
-    return _parsed(table, partial(_any_columns, table, decimal))
+    kinds = ["O" if position in text else "i" for position in range(len(table.first_row))]
+    if not text:
+        with suppress(_NotPlainError):
+            return _parsed(table, partial(_plain_columns, table, decimal), kinds)
+    return _parsed(table, partial(_any_columns, table, decimal), kinds)
 
 
-def _parsed(table: Table, parse: _Parser) -> _Columns:
-    """A first pass finds each column's kind, and whether it has only small whole numbers."""
-    kinds, whole = ["i"] * len(table.first_row), [True] * len(table.first_row)
+def _parsed(table: Table, parse: _Parser, kinds: list[str]) -> _Columns:
+    """A first pass finds each column's kind, and the narrowest type that holds all of it."""
+    whole, short = [True] * len(kinds), [True] * len(kinds)
     for block in table.blocks:
         columns = parse(block, kinds)
         kinds = [values.dtype.kind for values in columns]
         whole = [so_far and _are_exact(v) for so_far, v in zip(whole, columns, strict=True)]
+        short = [so_far and _are_short(v) for so_far, v in zip(short, columns, strict=True)]
     sole = columns if table.blocks.sole else None
+    final = ["i" if w else k.replace("O", "U") for k, w in zip(kinds, whole, strict=True)]
+    types: list[type] = [
+        {"i": np.int64, "f": np.float64, "U": str if fits else object}[kind]
+        for kind, fits in zip(final, short, strict=True)
+    ]
 
     def narrowed(block: Block) -> tuple[Block, list[Array]]:
-        parsed = zip(sole or parse(block, kinds), whole, strict=True)
-        return block, [values.astype(np.int64) if exact else values for values, exact in parsed]
+        parsed = zip(sole or parse(block, kinds), types, strict=True)
+        return block, [values.astype(dtype, copy=False) for values, dtype in parsed]
 
-    final = ["i" if exact else kind for kind, exact in zip(kinds, whole, strict=True)]
     return table.blocks.map(narrowed), final
+
+
+def _are_short(values: Array) -> bool:
+    return values.dtype.kind != "O" or max(map(len, values)) <= _LONGEST_FIXED_TEXT
 
 
 def _are_exact(values: Array) -> bool:
@@ -90,8 +100,8 @@ def _any_columns(table: Table, decimal: str, block: Block, kinds: list[str]) -> 
             )
     columns = []
     for kind, cells in zip(kinds, cells_by_column(rows, width), strict=True):
-        numbers = None if kind == "U" else parse_numbers(cells, decimal, integers=kind == "i")
-        columns.append(np.array(list(map(unguarded, cells))) if numbers is None else numbers)
+        numbers = None if kind == "O" else parse_numbers(cells, decimal, integers=kind == "i")
+        columns.append(np.array([*map(unguarded, cells)], object) if numbers is None else numbers)
     return columns
 
 
@@ -99,7 +109,3 @@ def cells_by_column(rows: list[list[str]], width: int) -> list[tuple[str, ...]]:
     """What a row leaves out is empty."""
     columns = list(itertools.islice(itertools.zip_longest(*rows, fillvalue=""), width))
     return columns + [("",) * len(rows)] * (width - len(columns))
-
-
-def unguarded(text: str) -> str:
-    return text[1:] if text.startswith("'") and FORMULA.match(text) else text

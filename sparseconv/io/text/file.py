@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import itertools
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-_BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_CHARACTERS_PER_READ = 2**16
+import charset_normalizer
+
+# The likeliest first. Among more code pages, a table's few accented letters pick the wrong one.
+# Latin-1 holds any bytes, so text in another code page is at least written back as it came.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_READ_SIZE = 2**16
 
 
 class TextFile:
@@ -18,13 +21,16 @@ class TextFile:
     def __init__(self, reopen: Callable[[], BinaryIO]) -> None:
         self._reopen = reopen
         with reopen() as stream:
-            start = stream.read(3)
-        self.encoding = next((e for bom, e in _BOMS.items() if start.startswith(bom)), "utf-8")
-        try:
-            self.newline = self._find_newline()
-        except UnicodeDecodeError:
-            self.encoding = "cp1252"  # what Windows saves by default
-            self.newline = self._find_newline()
+            sample = _first_block_beyond_ascii(stream)
+        # Rows of numbers look like noise to the library, so no amount of that may rule one out.
+        matches = charset_normalizer.from_bytes(
+            sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
+        )
+        match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding))
+        self.encoding = match.encoding + "_sig" * (match.bom and match.encoding == "utf_8")
+        with self._open() as text:
+            text.readline()
+            self.newline = "\r\n" if "\r\n" in (text.newlines or ()) else "\n"
         # A spreadsheet that took each line for one cell may have quoted it whole.
         lines = filter(None, itertools.chain.from_iterable(self._batches()))
         self._quoted = all(line.count('"') == 2 and line[0] == line[-1] == '"' for line in lines)
@@ -34,20 +40,24 @@ class TextFile:
         return (line[1:-1] for line in lines) if self._quoted else lines
 
     def _open(self) -> io.TextIOWrapper:
-        # Text in another code page than 1252 is written back as it came.
-        errors = {"utf-8": "strict", "cp1252": "surrogateescape"}.get(self.encoding, "replace")
+        errors = "replace" if self.encoding == "utf_16" else "surrogateescape"
         return io.TextIOWrapper(self._reopen(), self.encoding, errors)
-
-    def _find_newline(self) -> str:
-        with self._open() as stream:
-            while stream.read(_CHARACTERS_PER_READ):
-                pass
-            return "\r\n" if "\r\n" in (stream.newlines or ()) else "\n"
 
     def _batches(self) -> Iterator[list[str]]:
         last = ""
         with self._open() as stream:
-            while text := stream.read(_CHARACTERS_PER_READ) + stream.readline():
-                *lines, last = text.split("\n")
+            while text := stream.read(_READ_SIZE) + stream.readline():
+                # Files that were joined bring their byte order marks along.
+                *lines, last = text.replace("\n\ufeff", "\n").removeprefix("\ufeff").split("\n")
                 yield lines
         yield [last.rstrip("\0\x1a")]
+
+
+def _first_block_beyond_ascii(stream: BinaryIO) -> bytes:
+    """It ends between two characters, and is empty if the whole file is ASCII."""
+    while (block := stream.read(_READ_SIZE)) and block.isascii():
+        pass
+    data = bytearray(block)
+    while not data[-2:].isascii() and len(data) < 2 * _READ_SIZE and (more := stream.read(2)):
+        data += more
+    return bytes(data)

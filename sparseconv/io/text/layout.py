@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-import csv
+import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from sparseconv.io.columns import find_axes
 from sparseconv.io.errors import InputError
+from sparseconv.io.intensity import says_decibels
 
-from .numbers import is_number
+from .numbers import is_missing, is_number
 
 # A space stands for any run of blanks. It precedes the comma, which may be a decimal mark.
 _SEPARATORS = ("\t", ";", "|", " ", ",", ":")
 _SAMPLE_LINES = 200
 # A spreadsheet's errors, such as #N/A, #REF! and #DIV/0!, are cells and not comments.
 COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z][A-Z/0]+[!?])|//|%|```)+")
+# Where the first column holds names, a row such as "#7,1,2,3" is a point.
+_COMMENT_UNLESS_NAME = re.compile(
+    rf"(?!\s*#\d[^\s,;|]*(?:[\s,;|:\"]+[-+]?\.?\d[^\s,;|]*){{3}}){COMMENT.pattern}"
+)
 # What a spreadsheet leaves when it adds a column to lines that it took for single cells.
 _STRAY_SEPARATOR = re.compile(r"(?<=\d)[,;](?=[A-Za-z]|\s*$)")
 FILLER = ' \t,;|"\0\x1a\u00a0'
@@ -41,6 +47,12 @@ class Layout:
     """Those between the header and that line, by their numbers."""
     subheaders: tuple[str, ...] = ()
     """The other lines there that say something of each column, such as its unit."""
+    starts_with_names: bool = False
+    """Whether the first column is known not to be a coordinate."""
+
+    @property
+    def comment(self) -> re.Pattern[str]:
+        return _COMMENT_UNLESS_NAME if self.starts_with_names else COMMENT
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -49,17 +61,22 @@ def split(line: str, separator: str) -> list[str]:
             return list(map(str.strip, line.split(separator)))
         return (_STRAY_SEPARATOR.sub(" ", line) if "," in line or ";" in line else line).split()
     if separator == " ":
-        line = line.replace("\t", " ").strip()
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
-        return [line]
-    return [cell.strip() for cell in cells]
+        line = line.strip()
+    found = _cell_pattern(separator).findall(line + separator)
+    return [(quoted.replace('""', '"') + rest).strip() for quoted, rest in found]
 
 
-def find_separator(lines: Sequence[str]) -> str | None:
+@functools.cache
+def _cell_pattern(separator: str) -> re.Pattern[str]:
+    """A cell's quoted part, and the rest. The csv module would refuse a long one."""
+    end = r"\s" if separator == " " else re.escape(separator)
+    blanks = r"\s*" if separator == " " else " *"
+    return re.compile(rf'{blanks}(?:"([^"]*(?:""[^"]*)*)")?([^{end}]*)[{end}]')
+
+
+def find_separator(lines: Sequence[str], comment: re.Pattern[str] = COMMENT) -> str | None:
     """The one that gives the most lines of one width with three numbers; None if there are none."""
-    sample = [line[:10_000] for line in _sample(lines) if not COMMENT.match(line)]
+    sample = [line[:10_000] for line in _sample(lines) if not comment.match(line)]
 
     def score(separator: str) -> tuple[int, float]:
         rows = [split(line, separator) for line in sample]
@@ -77,19 +94,29 @@ def find_separator(lines: Sequence[str]) -> str | None:
     return next((s for s in _SEPARATORS for line in headers if find_axes(split(line, s))), None)
 
 
-def find_layout(rest: Iterator[str]) -> Layout:
+def find_layout(lines: Iterable[str], columns: Sequence[str] | None) -> Layout:
+    """``columns`` are the names that the user gave, if any."""
+    with suppress(InputError):
+        layout = _find_layout(iter(lines), _COMMENT_UNLESS_NAME)
+        names = columns or layout.header or ()
+        if (axes := find_axes(names)) and names[0] not in axes:
+            return replace(layout, starts_with_names=True)
+    return _find_layout(iter(lines), COMMENT)
+
+
+def _find_layout(rest: Iterator[str], comment: re.Pattern[str]) -> Layout:
     lines = list(itertools.islice(rest, 10 * _SAMPLE_LINES))
-    if (separator := find_separator(lines)) is None:
+    if (separator := find_separator(lines, comment)) is None:
         first = next(iter(_sample(lines)), "")
         raise InputError(f"expected rows of at least three numbers; the file begins {first[:60]!r}")
-    start, header_at, header = _find_start(lines, rest, separator)
+    start, header_at, header = _find_start(lines, rest, separator, comment)
     header_line = None if header_at is None else lines[header_at]
     prefix = COMMENT.match(header_line or "")
     titles, sign = lines[: start if header_at is None else header_at], prefix[0] if prefix else ""
     counts = (int(line.strip(FILLER)) for line in _sample(lines[:start])[-1:] if is_count(line))
     # The lines before a header are titles, whatever they hold.
     between = range(0 if header_at is None else header_at + 1, start)
-    comments = {i + 1: lines[i] for i in between if COMMENT.match(lines[i])}
+    comments = {i + 1: lines[i] for i in between if comment.match(lines[i])}
     others = (lines[i] for i in between if header and i + 1 not in comments)
     subheaders = tuple(line for line in others if line.strip(FILLER) and not is_count(line))
     count = next(counts, None)
@@ -97,7 +124,7 @@ def find_layout(rest: Iterator[str]) -> Layout:
 
 
 def _find_start(
-    lines: list[str], more: Iterator[str], separator: str
+    lines: list[str], more: Iterator[str], separator: str, comment: re.Pattern[str]
 ) -> tuple[int, int | None, list[str] | None]:
     """The index of the first point's line, and the index and cells of the header.
 
@@ -111,10 +138,11 @@ def _find_start(
             continue
         cells = split(line, separator)
         # Two numbers at the start make a damaged point, which must not pass for a title.
-        if not COMMENT.match(line) and (count_numbers(cells) >= 3 or count_numbers(cells[:3]) >= 2):
+        if not comment.match(line) and (count_numbers(cells) >= 3 or count_numbers(cells[:3]) >= 2):
             later = [split(other, separator) for other in _sample(lines[index + 1 : index + 9])]
             # A title may have numbers too, as in a date.
             wordy = not is_number(cells[0]) and len(cells) - count_numbers(cells) >= 2
+            wordy &= not (later and all(count_numbers(row[1:4]) == 3 for row in (cells, *later)))
             if not (wordy and later and all(len(other) != len(cells) for other in later)):
                 start, width = index, len(cells)
                 break
@@ -123,17 +151,17 @@ def _find_start(
         start = len(lines)
 
     for index in reversed(before[-_SAMPLE_LINES:]):
-        text, comment = uncommented(lines[index]), COMMENT.match(lines[index])
+        text, sign = uncommented(lines[index]), COMMENT.match(lines[index])
         for candidate in (separator, *_SEPARATORS):
             cells = split(re.sub(r" +(?=[(\[])", "", text) if candidate == " " else text, candidate)
-            prose = comment and width and len(cells) != width
+            prose = sign and width and len(cells) != width
             if find_axes(cells) and not prose:
-                rest = [i for i in before if i > index and not COMMENT.match(lines[i])]
+                rest = [i for i in before if i > index and not comment.match(lines[i])]
                 # A row of units or a count may follow the header; anything else is a point.
                 points = [
                     i
                     for i in rest
-                    if count_numbers(split(lines[i], separator)) and not is_count(lines[i])
+                    if _is_point(split(lines[i], separator), cells) and not is_count(lines[i])
                 ]
                 return min([start, *points]), index, cells
     if before and not COMMENT.match(lines[before[-1]]):
@@ -141,6 +169,14 @@ def _find_start(
         if len(cells) == width and sum(map(bool, cells)) >= 3:
             return (before[-1], None, None) if is_number(cells[0]) else (start, before[-1], cells)
     return start, None, None
+
+
+def _is_point(row: list[str], header: list[str]) -> bool:
+    """Whether a row below the header has a number, or is a point whose place is missing."""
+    places = [header.index(name) for name in find_axes(header) or ()]
+    if count_numbers(row) or len(row) != len(header):
+        return bool(count_numbers(row))
+    return all(is_missing(row[i]) for i in places) and not any(map(says_decibels, row))
 
 
 def _sample(lines: Sequence[str]) -> list[str]:

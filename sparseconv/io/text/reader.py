@@ -6,14 +6,12 @@ import io
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from sparseconv.io.cloud import Array, PointCloud, Source
+from sparseconv.io.cloud import Array, PointCloud
 from sparseconv.io.columns import (
     AXES,
     COLOR,
@@ -28,16 +26,18 @@ from sparseconv.io.columns import (
 )
 from sparseconv.io.errors import InputError
 from sparseconv.io.fields import find_field
-from sparseconv.io.intensity import DECIBELS, SIGNED_12_BITS, says_decibels
-from sparseconv.io.lengths import metres_in
-from sparseconv.io.metadata import Metadata, from_comments
+from sparseconv.io.intensity import SIGNED_12_BITS
 from sparseconv.io.pieces import Pieces
+from sparseconv.io.point_numbers import refuse_point_numbers
 
-from .columns import parse_columns, unguarded
+from .columns import parse_columns
 from .file import TextFile
-from .layout import FILLER, Layout, find_separator, is_count, split, uncommented
+from .formulas import unguarded
+from .layout import find_separator, split
+from .names import find_names, holds_names
 from .numbers import decimal_mark, is_missing, is_number
-from .table import Block, Table, find_table
+from .source import TextSource, declared_by
+from .table import Block, CommentOrPointError, Table, find_table
 
 logger = logging.getLogger(__name__)
 
@@ -45,49 +45,6 @@ _PTS_COLUMNS = {4: (*AXES, "intensity"), 7: (*AXES, "intensity", *COLOR)}
 _DEGREES = re.compile(r"(lat|lon|lng|long|latitude|longitude)\b", re.I)
 # While it is parsed, a row takes the memory of this many points of a binary file.
 _WEIGHT = 4
-
-
-@dataclass(frozen=True, eq=False)
-class TextSource(Source):
-    suffix: str
-    encoding: str
-    newline: str
-    layout: Layout
-    decimal: str
-    promised: int | None
-    positions: dict[str, int]
-    """Where each column is in a row."""
-    block: Block
-    columns: dict[str, Array]
-    """The values that were read from the ``block``."""
-    signed: bool = False
-    """Whether the intensities are those of PTS, from -2048 to 2047."""
-
-    def metadata(self) -> Metadata:
-        layout = self.layout
-        lines = [*layout.titles, *(layout.comments.values() if layout.header else ())]
-        comments = [uncommented(line) for line in lines if not is_count(line)]
-        axes = [self._words_above(name) for name in require_axes(self.positions)]
-        found = from_comments([text for text in comments if text.strip(FILLER)], axes)
-        if (name := find_field(self.positions, "intensity")) is not None and any(
-            map(says_decibels, self._words_above(name))
-        ):
-            return replace(found, intensity=DECIBELS)
-        return replace(found, intensity=SIGNED_12_BITS) if self.signed else found
-
-    def _words_above(self, name: str) -> list[str]:
-        """A column's name, and its cells in the header and the rows below that."""
-        layout, position = self.layout, self.positions[name]
-        rows = [split(line, layout.separator) for line in layout.subheaders]
-        notes = (split(uncommented(line), layout.separator) for line in layout.comments.values())
-        rows += [row for row in notes if sum(metres_in(cell) is not None for cell in row) >= 3]
-        return [
-            name,
-            *(c for r in [layout.header or [], *rows] for c in r[position : position + 1]),
-        ]
-
-    def without_points(self) -> TextSource:
-        return replace(self, block=Block(self.layout.separator), columns={})
 
 
 def has_points(path: Path) -> bool:
@@ -107,40 +64,57 @@ def has_points(path: Path) -> bool:
 
 def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
     text, suffix = TextFile(lambda: path.open("rb")), path.suffix.lower()
-    table = find_table(text, max(step // _WEIGHT, 1))
+    table = find_table(text, max(step // _WEIGHT, 1), hints.columns)
     if suffix == ".pts" and table.promised not in (None, table.blocks.count):
         raise InputError(
             f"the file is damaged or cut off: it promises {table.promised} points "
             f"and has {table.blocks.count}"
         )
     decimal = hints.decimal or _decimal_mark(table)
-    pieces, kinds = parse_columns(table, decimal)
     used, header = _used_columns(table, hints)
+    as_text, padded = find_names(table, _attribute_names(used, hints.columns or header))
+    pieces, kinds = parse_columns(table, decimal, as_text)
     values = pieces.map(lambda piece: [piece[1][i] for i in used])
     names = _names(values, [kinds[i] for i in used], header, hints, suffix, table)
     positions = dict(zip(names, used, strict=True))
     for name, position in positions.items():
-        if kinds[position] == "U":
+        if kinds[position] == "U" and position not in as_text:
             _check_words(path, table, name, position, name in require_axes(names), decimal)
-    if lines := table.commented_points:
-        logger.warning(
-            "%s: line %d looks like a point, but is left out as a comment (%d such in all)",
-            path,
-            lines[0],
-            len(lines),
-        )
-    signed = suffix == ".pts" and _has_signed_intensities(pieces, positions, kinds)
+    if table.layout.starts_with_names:
+        _refuse_marked_numbers(table)
+    declared = declared_by(table.layout, positions, table.comments)
+    if suffix == ".pts" and not declared.intensity and _is_signed(pieces, positions, kinds):
+        declared = replace(declared, intensity=SIGNED_12_BITS)
+    padding = {name: padded[position] for name, position in positions.items() if position in padded}
     form = suffix, text.encoding, text.newline, table.layout, decimal, table.promised, positions
 
     def cloud(piece: tuple[Block, list[Array]]) -> PointCloud:
         block, parsed = piece
         columns = {name: parsed[position] for name, position in positions.items()}
-        return cloud_of(columns, TextSource(*form, block, columns, signed))
+        return cloud_of(columns, TextSource(*form, block, columns, declared, padding))
 
     return pieces.map(cloud)
 
 
-def _has_signed_intensities(
+def _attribute_names(used: list[int], names: Sequence[str] | None) -> dict[int, str]:
+    """By position, the columns that are no coordinates, with the names that are known."""
+    if not names or not (axes := find_axes(names)):
+        return dict.fromkeys(used[3:], "")
+    return {position: name for position, name in zip(used, names, strict=False) if name not in axes}
+
+
+def _refuse_marked_numbers(table: Table) -> None:
+    """Among points called 6 and 8, "#7" is more likely the point 7, struck out."""
+    marked, plain = 0, False
+    for block in table.blocks if "#" in table.signs else ():
+        for row, number in zip(block.rows, block.line_numbers, strict=True):
+            marked = marked or (number if row.lstrip().startswith("#") else 0)
+            plain = plain or split(row, block.separator)[0].isdecimal()
+            if marked and plain:
+                raise CommentOrPointError(marked)
+
+
+def _is_signed(
     pieces: Pieces[tuple[Block, list[Array]]], positions: dict[str, int], kinds: list[str]
 ) -> bool:
     """Leica's PTS counts from -2048, and other programs' from 0. Only the values tell which."""
@@ -225,13 +199,12 @@ def _names(
         )
     # Three names may be in any language, but not say that their columns are in another order.
     if header and (
-        len(header) > 3 or any(axis_of(n) not in (None, i) for i, n in enumerate(header))
+        len(header) > 3
+        or holds_names(header[0])
+        or any(axis_of(n) not in (None, i) for i, n in enumerate(header))
     ):
         raise InputError(f"the header {', '.join(header)} has no x, y and z; {NAME_THEM}")
     if width > 3 and not header:
-        numbered = kinds[0] == "i" and kinds[1] == kinds[3] == "f" and values.count > 2
-        if numbered and _counts_up(columns[0] for columns in values):
-            raise InputError(f"the first column may be x or the points' numbers; {NAME_THEM}")
         paired = table.layout.separator == "," and width >= 6 and hints.decimal != "."
         if paired and not table.signs & {".", '"'}:
             raise InputError(
@@ -241,13 +214,7 @@ def _names(
     # Remarks at the end of a row say nothing about the columns before them.
     count = min(width, max([3, *(i + 1 for i, kind in enumerate(kinds) if kind != "U")]))
     names = column_names(values, count, _PTS_COLUMNS.get(count) if suffix == ".pts" else None)
+    is_pts = suffix == ".pts" and table.promised is not None
+    if not is_pts and (suffix == ".pts" or "column_4" in names):
+        refuse_point_numbers(values)
     return [*names, *(f"column_{i + 1}" for i in range(count, width))]
-
-
-def _counts_up(column: Iterable[Array]) -> bool:
-    last = np.zeros(0, np.int64)
-    for values in column:
-        if (np.diff(values, prepend=last) != 1).any():
-            return False
-        last = values[-1:]
-    return True

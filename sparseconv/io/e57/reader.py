@@ -13,12 +13,14 @@ from pye57 import libe57
 from pye57.utils import convert_spherical_to_cartesian, get_node
 from pyquaternion import Quaternion
 
-from .cloud import Array, InMetres, PointCloud
-from .columns import Hints
-from .errors import InputError
-from .intensity import IntensityScale
-from .metadata import Metadata
-from .pieces import Pieces, recut
+from sparseconv.io.cloud import Array, InMetres, PointCloud
+from sparseconv.io.columns import Hints
+from sparseconv.io.errors import InputError
+from sparseconv.io.intensity import IntensityScale
+from sparseconv.io.metadata import Metadata
+from sparseconv.io.pieces import Pieces, recut
+
+from .counts import check_counts
 
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
@@ -47,6 +49,7 @@ def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
         root = file.root()
         system = root["coordinateMetadata"].value() if root.isDefined("coordinateMetadata") else ""
         scales = {_intensity_scale(scan.node) for scan in scans if "intensity" in scan.types}
+    check_counts(path)
     source = E57Source(system, scales.pop() if len(scales) == 1 else None)
     types: dict[str, np.dtype[Any]] = {}
     for scan in scans:

@@ -1,0 +1,1 @@
+"""ASTM E57, the exchange format of terrestrial scanners."""
