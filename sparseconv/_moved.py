@@ -28,6 +28,22 @@ MOVED = {
         ]
         for name in names
     },
+    **{
+        f"sparseconv.io.{old}:{name}": f"sparseconv.io.{new}:{name}"
+        for old, new, names in [
+            ("_cloud", "cloud", ["InMetres", "PointCloud", "Source"]),
+            ("_columns", "columns", ["Hints"]),
+            ("_e57", "e57.source", ["E57Source"]),
+            ("_las", "las.reader", ["LasSource"]),
+            ("_numpy", "npy", ["NumpySource"]),
+            ("_pcd", "pcd", ["PcdSource"]),
+            ("_ply", "ply.reader", ["PlySource", "Stored"]),
+            ("_text", "text.source", ["TextSource"]),
+            ("_text_layout", "text.layout", ["Layout"]),
+            ("_text_table", "text.table", ["Block"]),
+        ]
+        for name in names
+    },
 }
 # These check their arguments, so `torch.load` may call them in its restricted mode.
 _SAFE = ("sparseconv._grid:_restore", "sparseconv._tensor:_restore")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import platform
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
@@ -18,13 +18,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """This command has none."""
 
 
+def _version(library: str) -> str:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return f"not installed (pip install {library})"
+
+
 def run(args: argparse.Namespace) -> int:
     lines = {
         "sparseconv": sparseconv.__version__,
         **describe(),
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": torch.__version__,
-        **{name: version(name) for name in _LIBRARIES},
+        **{name: _version(name) for name in _LIBRARIES},
     }
     width = max(map(len, lines))
     for name, value in lines.items():

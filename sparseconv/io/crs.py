@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import pyproj
-from pyproj.exceptions import CRSError
+from typing import TYPE_CHECKING
 
 from .errors import DegreesError, GeocentricError
+from .libraries import require
+
+if TYPE_CHECKING:
+    import pyproj
 
 Units = tuple[float | None, float | None]
 """Metres in the horizontal and in the vertical unit, as far as they are known."""
@@ -13,9 +16,10 @@ Units = tuple[float | None, float | None]
 
 def parse_system(definition: str | int | None) -> pyproj.CRS | None:
     """From WKT, a PROJ string or an authority's code; None for what PROJ does not know."""
+    library = require("pyproj")
     try:
-        return pyproj.CRS(definition) if definition else None
-    except (CRSError, UnicodeError):
+        return library.CRS(definition) if definition else None
+    except (library.exceptions.CRSError, UnicodeError):
         return None
 
 

@@ -23,6 +23,12 @@ _SYNONYMS = {
     "number_of_returns": ("returncount",),
     "label": ("labels", "class"),
 }
+INVALID_FLAGS = {
+    "intensity": "isIntensityInvalid",
+    "timeStamp": "isTimeStampInvalid",
+    **dict.fromkeys(("colorRed", "colorGreen", "colorBlue"), "isColorInvalid"),
+}
+"""E57's fields, and those that mark the points at which they mean nothing."""
 
 
 def find_field(names: Iterable[str], wanted: str) -> str | None:
@@ -36,9 +42,12 @@ def find_field(names: Iterable[str], wanted: str) -> str | None:
 
 
 def field_values(attributes: Mapping[str, Array], wanted: str) -> Array | None:
-    """The values of ``find_field``'s field, or of ``wanted`` where it is stored in another form."""
+    """The values of ``find_field``'s field, or of ``wanted`` where it is stored in another form.
+
+    Those that the file marks as invalid are NaN.
+    """
     if (name := find_field(attributes, wanted)) is not None:
-        return attributes[name]
+        return _valid_values(attributes, name)
     if wanted == "return_number" and "returnIndex" in attributes:
         return attributes["returnIndex"] + 1  # E57 counts from 0
     if wanted not in COLOR:
@@ -55,6 +64,16 @@ def field_values(attributes: Mapping[str, Array], wanted: str) -> Array | None:
             bits = values.view(np.uint32) if values.dtype.kind == "f" else values.astype(np.uint32)
             return (bits >> 8 * (2 - channel)).astype(np.uint8)
     return None
+
+
+def _valid_values(attributes: Mapping[str, Array], name: str) -> Array:
+    values, flag = attributes[name], INVALID_FLAGS.get(name)
+    if flag is None or flag not in attributes or values.dtype.kind not in "iuf":
+        return values
+    invalid = attributes[flag] == 1
+    if invalid.shape != values.shape or not invalid.any():
+        return values
+    return np.where(invalid, np.nan, values)
 
 
 def intensity_scale(cloud: PointCloud) -> IntensityScale:
@@ -75,7 +94,8 @@ def with_linear_intensity(
 
 
 def unit_colors(rgb: Array) -> Array:
-    """From 0 to 1."""
+    """From 0 to 1. A missing colour is black."""
+    rgb = np.nan_to_num(rgb)
     return rgb / full_color(rgb.max(initial=0))
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,9 +22,10 @@ _ACCESS_LIST = "system.posix_acl_access"
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A stream whose bytes replace ``path`` once the block has ended without an error.
 
-    A file that is replaced passes on its permissions, before the first byte is written.
+    A file that is replaced passes on its permissions: before the first byte is written or, on
+    Windows, at the end.
     """
-    partial = path.with_name(f".{_mark(path)}.{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{_name_digest(path)}.{uuid.uuid4().hex}.partial")
     try:
         replaces = path.is_file()
         mode = 0o600 if replaces else 0o666
@@ -32,7 +35,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        os.replace(partial, path)
+        _replace(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
@@ -40,17 +43,28 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def _replace(new: Path, old: Path) -> None:
+    if sys.platform == "win32" and old.is_file():
+        # Unlike a rename, this passes the old file's access list on.
+        kernel = ctypes.WinDLL("kernel32")
+        if kernel.ReplaceFileW(str(old), str(new), None, 0, None, None):
+            return
+        # Nothing has changed, or the old file is gone. A rename ends the job, or says why not.
+    os.replace(new, old)
+
+
 def _copy_access(old: Path, new: Path) -> None:
     """Give ``new`` the owner, group, mode and access list of ``old``, as far as we may."""
+    if sys.platform == "win32":
+        return
     status = old.stat()
-    if hasattr(os, "chown"):
-        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
-            with suppress(OSError):
-                os.chown(new, owner, group)
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, owner, group)
     mode = status.st_mode & 0o777
     if new.stat().st_gid != status.st_gid:
         mode &= ~0o070 | (mode & 0o007) << 3  # another group gets only what everyone had
-    elif hasattr(os, "setxattr"):
+    elif sys.platform == "linux":
         with suppress(OSError):  # the folder's default list, which the old file may not have had
             os.removexattr(new, _ACCESS_LIST)
         with suppress(OSError):
@@ -61,23 +75,25 @@ def _copy_access(old: Path, new: Path) -> None:
 
 def remove_partial(paths: Iterable[Path]) -> None:
     """Remove what killed writers of ``paths`` have left."""
-    marks = {(path.parent, _mark(path)) for path in paths}
-    for folder in {folder for folder, _ in marks}:
+    digests = {(path.parent, _name_digest(path)) for path in paths}
+    for folder in {folder for folder, _ in digests}:
         for partial in folder.glob(".*.partial"):
-            if (folder, partial.name.split(".")[1]) in marks:
-                partial.unlink(missing_ok=True)
+            if (folder, partial.name.split(".")[1]) in digests:
+                with suppress(PermissionError):  # on Windows, a writer that is still at work
+                    partial.unlink(missing_ok=True)
 
 
-def _mark(path: Path) -> str:
+def _name_digest(path: Path) -> str:
     return hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
 
 
 def refuse_overwriting(inputs: list[Path], outputs: list[Path]) -> None:
     """Raise if any output is one of the inputs, under whatever name or link."""
 
-    def identity(path: Path) -> tuple[int, int]:
+    def identity(path: Path) -> tuple[int, int] | Path:
         status = path.stat()
-        return status.st_dev, status.st_ino
+        # Some of Windows' network and cloud drives give every file the number 0.
+        return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
     known = {identity(path): path for path in inputs}
     for output in outputs:
@@ -85,3 +101,26 @@ def refuse_overwriting(inputs: list[Path], outputs: list[Path]) -> None:
             raise InputError(
                 f"writing {output} would overwrite the input {known[identity(output)]}"
             )
+
+
+class UnchangedFile:
+    """Refuses a file that has changed. At the end of a block, that explains any other error."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._stamp = path, _stamp(path)
+
+    def check(self) -> None:
+        if _stamp(self._path) != self._stamp:
+            raise InputError(f"{self._path} changed while it was being read")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):
+            self.check()
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import logging
 import os
+import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,11 +18,9 @@ from . import npy, off, pcd
 from .bin import reader as bin_reader
 from .cloud import PointCloud
 from .columns import Hints
-from .e57 import reader as e57_reader
 from .errors import InputError, naming
 from .files import PathLike, atomic_write
-from .las import reader as las_reader
-from .las import writer as las_writer
+from .libraries import require
 from .pieces import ALL, Pieces, joined, one_piece
 from .ply import reader as ply_reader
 from .ply import writer as ply_writer
@@ -48,9 +48,33 @@ def _writes_whole(write: Callable[[BinaryIO, PointCloud], None]) -> Writer:
     return lambda stream, pieces: write(stream, joined(list(pieces)))
 
 
+def _read_las(path: Path, hints: Hints) -> PointCloud:
+    from .las import reader
+
+    return reader.read(path, hints)
+
+
 def _las_format(*, compress: bool) -> Format:
-    write = partial(las_writer.write, compress=compress)
-    return Format(_reads_whole(las_reader.read), _writes_whole(write))
+    def write(stream: BinaryIO, cloud: PointCloud) -> None:
+        from .las import writer
+
+        writer.write(stream, cloud, compress=compress)
+
+    return Format(_reads_whole(_read_las), _writes_whole(write))
+
+
+def read_extent(path: Path) -> PointCloud:
+    """The two corners that a LAS or LAZ file's header gives, without reading the points."""
+    from .las import reader
+
+    return reader.read_extent(path)
+
+
+def _read_e57(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
+    require("pye57")
+    from .e57 import reader
+
+    return reader.read(path, hints, step)
 
 
 LAS_SUFFIXES = (".las", ".laz")
@@ -59,7 +83,7 @@ FORMATS = {
     ".laz": _las_format(compress=True),
     ".ply": Format(ply_reader.read, ply_writer.write),
     ".pcd": Format(pcd.read, pcd.write),
-    ".e57": Format(e57_reader.read),
+    ".e57": Format(_read_e57),
     ".xyz": Format(text_reader.read, partial(text_writer.write, separator=" ")),
     ".txt": Format(text_reader.read, partial(text_writer.write, separator=" ")),
     ".csv": Format(text_reader.read, partial(text_writer.write, separator=",")),
@@ -157,15 +181,23 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Unlike ``rglob``, this follows links, though not back up, and names what it cannot list."""
     above = (*above, folder.resolve())
     try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        with os.scandir(folder) as listing:
+            names = sorted(entry.name for entry in listing if not _is_hidden(entry))
     except OSError as error:
         logger.warning("%s: skipped (%s)", folder, error.strerror)
         return
-    for entry in entries:
+    for entry in (folder / name for name in names):
         if not entry.is_dir():
             yield entry
         elif not any(parent.is_relative_to(entry.resolve()) for parent in above):
             yield from _walk(entry, above)
+
+
+def _is_hidden(entry: os.DirEntry[str]) -> bool:
+    """Windows hides by an attribute, as it does its bin of deleted files."""
+    if sys.platform == "win32" and entry.stat().st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
+        return True
+    return entry.name.startswith(".")
 
 
 def _is_companion(file: Path) -> bool:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from .crs import map_system, units_of
 from .errors import DegreesError, UnclearUnitsError
 from .intensity import DECIBELS, IntensityScale
 from .lengths import DEGREE, UNIT, metres_in, symbol_of, unit_of_column
@@ -49,12 +50,10 @@ class Metadata:
 
     def metres_per_unit(self) -> tuple[float, float] | None:
         """Horizontal and vertical. Heights with no unit of their own share the horizontal one."""
-        horizontal, vertical = _sole(self.horizontal), _sole(self.vertical)
+        horizontal, vertical = _agreed_unit(self.horizontal), _agreed_unit(self.vertical)
         if horizontal == DEGREE:
             raise DegreesError("as the header says")
         if self.system:
-            from .crs import map_system, units_of
-
             implied = units_of(map_system(self.system))
             horizontal = _refined(horizontal, implied[0])
             vertical = _refined(vertical, implied[1] or (horizontal if vertical else None))
@@ -172,7 +171,7 @@ def _alike(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=1e-4)
 
 
-def _sole(sizes: Sequence[float]) -> float | None:
+def _agreed_unit(sizes: Sequence[float]) -> float | None:
     if not all(_alike(size, sizes[0]) for size in sizes):
         names = " and ".join(sorted({symbol_of(size) or f"{size:g} m" for size in sizes}))
         raise UnclearUnitsError(f"gives both {names} as the unit")

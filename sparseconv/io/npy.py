@@ -37,6 +37,7 @@ from .rows import require_rows
 
 _POINT_ARRAYS = ("xyz", "points", "coords", "coord", "pos", "positions", "vertices")
 _LONGEST_COMMENTS, _LONGEST_ZIP_COMMENT = 2**24, 2**16 - 1
+_SPARE_CHARACTERS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,8 +197,19 @@ def _columns(cloud: PointCloud) -> tuple[dict[str, Array], NumpySource]:
                 f"the attribute {name!r} needs a name, and values that need no pickling"
             )
     columns = columns_of(cloud, source.types)
-    text = {n: np.array(v.tolist(), str) for n, v in columns.items() if v.dtype.hasobject}
+    text = {n: _of_one_width(n, v) for n, v in columns.items() if v.dtype.hasobject}
     return columns | text, source
+
+
+def _of_one_width(name: str, texts: Array) -> Array:
+    """NumPy stores each string in the room of the longest."""
+    lengths = [len(text) for text in texts.flat]
+    if len(lengths) * max(lengths, default=0) > 16 * sum(lengths) + _SPARE_CHARACTERS:
+        raise InputError(
+            f"NumPy would fill every text of {name!r} up to its longest, of {max(lengths)} "
+            "characters; shorten that one, or write .csv"
+        )
+    return np.array(texts.tolist(), str)
 
 
 def _pack(table: Pieces[dict[str, Array]]) -> Pieces[Array]:

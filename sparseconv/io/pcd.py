@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import lzf
 import numpy as np
 
 from .cloud import Array, PointCloud, Source
@@ -25,6 +24,7 @@ from .columns import (
     types_of,
 )
 from .errors import InputError, UncountedPointsError
+from .libraries import require
 from .metadata import Metadata, from_comments
 from .pieces import Pieces, one_piece
 from .rows import (
@@ -191,7 +191,7 @@ def _decompress(
         if not 0 < size == points * dtype.itemsize <= min(packed * _MAX_LZF_RATIO, 2**31 - 1):
             raise InputError(f"the file is damaged: its compressed data cannot be {points} points")
         try:
-            data = lzf.decompress(bytes(body[8 : 8 + packed]), size) or b""
+            data = require("lzf").decompress(bytes(body[8 : 8 + packed]), size) or b""
         except ValueError:
             data = b""
         if len(data) != size:
@@ -257,5 +257,5 @@ def _compress(columns: dict[str, Array]) -> bytes:
     room = len(data) + len(data) // 16 + 64  # what does not compress grows a little
     if room >= 2**31:
         raise InputError("a compressed PCD file holds less than 2 GB of points")
-    packed = lzf.compress(data, room) if data else b""
+    packed = require("lzf").compress(data, room) if data else b""
     return struct.pack("<II", len(packed), len(data)) + packed

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,15 +20,27 @@ ALL = sys.maxsize
 """The step at which any file is one piece."""
 
 
+Change = Callable[[int, Mapping[str, Array]], dict[str, Array]]
+"""From a piece's number and attributes, the fields to replace in it or add to it.
+
+Each piece gets the same fields, of the same types, and may be asked for more than once.
+"""
+
+
+class Piece(NamedTuple):
+    xyz: Array
+    attributes: Mapping[str, Array]
+
+
 class Pieces(Generic[T]):
     """``count`` rows, ``step`` at a time: one piece at least, though it may be empty.
 
-    A sole piece is made at once, and kept. Several are made again for every pass over them.
+    A single piece is made at once, and kept. Several are made again for every pass over them.
     """
 
     def __init__(self, count: int, step: int, make: Callable[[], Iterable[T]]) -> None:
-        self.count, self.step, self.sole = count, step, count <= step
-        self._make = partial(iter, list(make())) if self.sole else make
+        self.count, self.step, self.is_single = count, step, count <= step
+        self._make = partial(iter, list(make())) if self.is_single else make
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._make())
@@ -62,7 +74,7 @@ def joined(clouds: Sequence[PointCloud]) -> PointCloud:
     return replace(first, xyz=np.concatenate([c.xyz for c in clouds]), attributes=attributes)
 
 
-def recut(clouds: Iterable[PointCloud], step: int) -> Iterator[PointCloud]:
+def rechunk(clouds: Iterable[PointCloud], step: int) -> Iterator[PointCloud]:
     """One or more ``clouds`` of any sizes, as pieces of ``step`` points."""
     waiting, count = [], 0
     for cloud in clouds:

@@ -2,7 +2,6 @@ import json
 
 import laspy
 import numpy as np
-import pye57
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -33,7 +32,7 @@ def test_every_format_comes_out_as_itself_or_as_ply(tmp_path, cli, trained, stre
     fields = dict(
         zip(["cartesianX", "cartesianY", "cartesianZ"], np.nan_to_num(xyz).T.copy(), strict=True)
     )
-    with pye57.E57(str(folder / "e.e57"), "w") as file:
+    with pytest.importorskip("pye57").E57(str(folder / "e.e57"), "w") as file:
         file.write_scan_raw(fields | {"cartesianInvalidState": np.int8(order == 9)})
     names |= {"b.bin": "b.ply", "c.pts": "c.ply", "d.off": "d.ply", "e.e57": "e.ply"}
     cli("segment", trained.run, folder, "--out", tmp_path / "out", "--memory", memory)

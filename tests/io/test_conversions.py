@@ -227,6 +227,13 @@ def test_labels_and_intensities_are_not_hidden_in_las(tmp_path, name, codes, fie
     assert set(LabelledFiles(tmp_path / "out.las")[0].codes) == {codes}
 
 
+@pytest.mark.parametrize("values", [np.linspace(0.05, 1, 20), np.arange(1, 21) * 10_000])
+def test_intensities_that_las_cannot_hold_are_stretched_and_kept(tmp_path, values):
+    las = as_las(tmp_path, PointCloud(XYZ, {"intensity": values}))
+    assert_allclose(las.intensity / 65535, values / values[-1], atol=1e-5)
+    assert_array_equal(las.original_intensity, values)
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize(
     ("name", "text", "ratio"),

@@ -1,11 +1,13 @@
 import os
 import stat
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from sparseconv.io import PointCloud, write
-from sparseconv.io.files import atomic_write
+from sparseconv.io import PointCloud, files, write
+from sparseconv.io.files import atomic_write, refuse_overwriting
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 
@@ -45,3 +47,38 @@ def test_rewriting_keeps_the_owner_and_group(tmp_path):
     with atomic_write(path):
         pass
     assert (path.stat().st_uid, path.stat().st_gid, mode_of(path)) == (1234, 5678, 0o640)
+
+
+@pytest.mark.parametrize("outcome", ["replaced", "refused", "old file removed"])
+def test_windows_replaces_through_the_call_that_keeps_access_lists(tmp_path, monkeypatch, outcome):
+    """Against a double of ReplaceFileW, with the outcomes that Microsoft documents."""
+    calls = []
+
+    def replace_file(old, new, *_):
+        calls.append(old)
+        if outcome == "replaced":
+            os.replace(new, old)
+        elif outcome == "old file removed":
+            os.unlink(old)
+        return outcome == "replaced"
+
+    kernel = SimpleNamespace(ReplaceFileW=replace_file)
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(files, "ctypes", SimpleNamespace(WinDLL=lambda name: kernel))
+    monkeypatch.delattr(os, "chown")
+    for data in (b"first", b"second"):
+        with atomic_write(path := tmp_path / "a") as stream:
+            stream.write(data)
+    assert (calls, path.read_bytes(), list(tmp_path.iterdir())) == ([str(path)], b"second", [path])
+
+
+def test_files_without_numbers_are_told_apart_by_their_names(tmp_path, monkeypatch):
+    (a := tmp_path / "a").touch()
+    (b := tmp_path / "b").touch()
+    real = Path.stat
+    monkeypatch.setattr(
+        Path, "stat", lambda path, **given: os.stat_result((real(path, **given)[0], *[0] * 9))
+    )
+    refuse_overwriting([a], [b])
+    with pytest.raises(ValueError, match="would overwrite the input"):
+        refuse_overwriting([a], [tmp_path / ".." / tmp_path.name / "a"])

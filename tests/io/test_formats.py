@@ -10,15 +10,14 @@ import zipfile
 
 import lzf
 import numpy as np
-import pye57
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.io import PointCloud, read, write
 from sparseconv.io.columns import Hints
-from sparseconv.io.e57.reader import E57Source
+from sparseconv.io.e57.source import E57Source
 from sparseconv.io.errors import InputError
-from sparseconv.io.fields import vectors
+from sparseconv.io.fields import field_values, vectors
 from sparseconv.io.formats import find, writable_name
 from sparseconv.io.scans import open_scan
 
@@ -233,7 +232,7 @@ def write_e57(path):
     fields = dict(
         zip(["cartesianX", "cartesianY", "cartesianZ"], np.array(SQUARE).T.copy(), strict=True)
     )
-    with pye57.E57(str(path), "w") as file:
+    with pytest.importorskip("pye57").E57(str(path), "w") as file:
         file.write_scan_raw(fields | {"cartesianInvalidState": np.int8([0, 2, 0, 0])})
         pose = {"rotation": np.sqrt([0.5, 0, 0, 0.5]), "translation": np.array([7e5, 6e6, 9])}
         file.write_scan_raw(fields | {"intensity": np.float32([1, 2, 3, 4])}, **pose)
@@ -245,6 +244,15 @@ def test_e57_scans_are_joined_by_their_poses_and_keep_invalid_points_as_nan(tmp_
     turned = [[7e5 - y, 6e6 + x, 9 + z] for x, y, z in SQUARE]
     assert_allclose(cloud.xyz, [SQUARE[0], [np.nan] * 3, *SQUARE[2:], *turned], rtol=0, atol=1e-6)
     assert cloud.attributes["intensity"].tolist() == [0, 0, 0, 0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("suffix", [".e57", ".ply", ".csv"])
+def test_a_field_that_an_e57_scan_lacks_is_not_taken_for_zero(tmp_path, suffix):
+    cloud = read(write_e57(tmp_path / "a.e57"))
+    if suffix != ".e57":
+        write(tmp_path / f"b{suffix}", cloud)
+        cloud = read(tmp_path / f"b{suffix}")
+    assert_array_equal(field_values(cloud.attributes, "intensity"), [np.nan] * 4 + [1, 2, 3, 4])
 
 
 @pytest.mark.parametrize(("copies", "key"), [(1, "crs"), (200, "crs_part")])

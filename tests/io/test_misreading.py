@@ -8,7 +8,6 @@ import tracemalloc
 
 import laspy
 import numpy as np
-import pye57
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -225,7 +224,7 @@ def test_other_headers_that_count_too_few_are_refused(tmp_path, name, data, caus
 
 @pytest.mark.parametrize("counted", [b"10", b"57"])
 def test_an_e57_scan_that_counts_too_few_is_refused(tmp_path, counted, crc32c):
-    with pye57.E57(str(path := tmp_path / "a.e57"), "w") as file:
+    with pytest.importorskip("pye57").E57(str(path := tmp_path / "a.e57"), "w") as file:
         file.write_scan_raw({f"cartesian{a}": v for a, v in zip("XYZ", XYZ.T.copy(), strict=True)})
     data = b"".join(page[:1020] for page in re.findall(rb".{1024}", path.read_bytes(), re.S))
     data = data.replace(b'recordCount="60"', b'recordCount="%s"' % counted)
@@ -246,6 +245,8 @@ def test_one_long_remark_takes_only_its_own_memory(tmp_path, quote):
     finally:
         tracemalloc.stop()
     assert read(tmp_path / "b.xyz").attributes["remark"][-2:].tolist() == ["tree", remark]
+    with pytest.raises(ValueError, match="up to its longest, of 200003 characters"):
+        write(tmp_path / "b.npz", read(path))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -1,6 +1,7 @@
 """Real files of every format, against the values that other readers recorded for them."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ DATA = Path(__file__).parents[3] / "shared" / "data"
 if not DATA.is_dir():
     pytest.skip("../shared/data is absent", allow_module_level=True)
 EXPECTED = json.loads((DATA / "expected.json").read_text())
+if find_spec("pye57") is None:
+    EXPECTED = {name: entry for name, entry in EXPECTED.items() if not name.endswith(".e57")}
 
 
 @pytest.mark.parametrize("name", EXPECTED)

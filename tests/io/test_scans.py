@@ -6,7 +6,6 @@ import tracemalloc
 
 import laspy
 import numpy as np
-import pye57
 import pytest
 
 from sparseconv.io import PointCloud, read, write
@@ -31,7 +30,7 @@ def scan_file(path, xyz):
     elif path.suffix == ".bin":
         np.c_[xyz, np.full(len(xyz), 0.5)].astype("<f4").tofile(path)
     elif path.suffix == ".e57":
-        with pye57.E57(str(path), "w") as file:
+        with pytest.importorskip("pye57").E57(str(path), "w") as file:
             file.write_scan_raw(cartesian(xyz))
     else:
         write(path, PointCloud(xyz))
@@ -116,7 +115,7 @@ def test_one_type_in_ply_holds_the_integers_of_every_piece(tmp_path, in_pieces, 
 
 def test_e57_scans_whose_fields_differ_share_their_pieces(tmp_path, in_pieces):
     xyz, shade = random_xyz(5), np.arange(5, dtype=np.float32)
-    with pye57.E57(str(tmp_path / "a.e57"), "w") as file:
+    with pytest.importorskip("pye57").E57(str(tmp_path / "a.e57"), "w") as file:
         file.write_scan_raw(
             cartesian(xyz) | {"rowIndex": np.arange(5), "columnIndex": np.arange(5)}
         )

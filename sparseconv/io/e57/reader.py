@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,28 +12,20 @@ from pye57 import libe57
 from pye57.utils import convert_spherical_to_cartesian, get_node
 from pyquaternion import Quaternion
 
-from sparseconv.io.cloud import Array, InMetres, PointCloud
+from sparseconv.io.cloud import Array, PointCloud
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import InputError
+from sparseconv.io.fields import INVALID_FLAGS
 from sparseconv.io.intensity import IntensityScale
-from sparseconv.io.metadata import Metadata
-from sparseconv.io.pieces import Pieces, recut
+from sparseconv.io.pieces import Pieces, rechunk
 
 from .counts import check_counts
+from .source import E57Source
 
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
 # Reading in pieces lets a header that overstates its points fail before memory runs out.
 _POINTS_PER_READ = 65536
-
-
-@dataclass(frozen=True)
-class E57Source(InMetres):
-    system: str
-    intensity: IntensityScale | None = None
-
-    def metadata(self) -> Metadata:
-        return replace(super().metadata(), system=self.system, intensity=self.intensity)
 
 
 class _Scan(NamedTuple):
@@ -56,13 +47,16 @@ def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
         for name, dtype in scan.types.items():
             if name not in scan.axes:
                 types[name] = np.promote_types(types.get(name, dtype), dtype)
+    lacking = {name for name in types for scan in scans if name not in scan.types}
+    flags = {INVALID_FLAGS[name]: name for name in sorted(lacking & INVALID_FLAGS.keys())}
+    types |= {flag: np.dtype(np.uint8) for flag in flags if flag not in types}
 
     def cloud(xyz: Array, fields: dict[str, Array]) -> PointCloud:
-        """A field that only some scans have is 0 in the others."""
+        """A field that only some scans have is 0 in the others, and flagged as E57 provides."""
         attributes = {
             name: fields[name].astype(dtype, copy=False)
             if name in fields
-            else np.zeros(len(xyz), dtype)
+            else np.full(len(xyz), name in flags and flags[name] not in fields, dtype)
             for name, dtype in types.items()
         }
         return PointCloud(xyz, attributes, _source=source)
@@ -73,7 +67,7 @@ def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
             for scan in scans:
                 yield from (cloud(_take_xyz(scan, f), f) for f in _records(file, scan))
 
-    return Pieces(sum(scan.points for scan in scans), step, lambda: recut(clouds(), step))
+    return Pieces(sum(scan.points for scan in scans), step, lambda: rechunk(clouds(), step))
 
 
 @contextmanager

@@ -1,1 +1,6 @@
 """LAS and LAZ."""
+
+from sparseconv.io.libraries import require
+
+for _library in ("laspy", "lazrs", "pyproj"):
+    require(_library)

@@ -8,14 +8,16 @@ import sys
 
 import laspy
 
-# The parallel one keeps a pool of threads for the life of the process. A forked child inherits the
-# pool without its threads, and would wait for them for ever.
-_IMPORTED_BY = os.getpid()
+from sparseconv.io.libraries import FIRST_PROCESS
 
 
 def laz_backend() -> laspy.LazBackend:
-    """The parallel one, except in a process that may have been forked."""
-    forked = os.getpid() != _IMPORTED_BY or _is_forked_worker()
+    """The parallel one, except in a process that may have been forked.
+
+    It keeps a pool of threads for the life of the process. A forked child inherits the pool without
+    its threads, and would wait for them for ever.
+    """
+    forked = os.getpid() != FIRST_PROCESS or _is_forked_worker()
     return laspy.LazBackend.Lazrs if forked else laspy.LazBackend.LazrsParallel
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from laspy.point.dims import DimensionInfo
 
 from sparseconv.io.cloud import Array, PointCloud
-from sparseconv.io.columns import COLOR
+from sparseconv.io.columns import COLOR, require_distinct
 from sparseconv.io.fields import field_values, full_color, intensity_scale
-from sparseconv.io.intensity import IntensityScale
+from sparseconv.io.intensity import LINEAR, IntensityScale
 
 from .reader import COORDINATES, LasSource, fits
 
@@ -44,11 +44,15 @@ def with_standard_fields(cloud: PointCloud, point_format: laspy.PointFormat) -> 
         ):
             standard |= _colors_in_16_bits(channels)
     if "intensity" in found:
-        scale = intensity_scale(cloud)
-        if "intensity" not in attributes or scale.zero or scale.decibels:
-            standard |= _intensity(found["intensity"], scale, dimensions["intensity"])
-            if "intensity" in attributes and scale.decibels:
-                standard["intensity_dB"] = attributes["intensity"]
+        scale, dimension = intensity_scale(cloud), dimensions["intensity"]
+        own = "intensity" in attributes
+        rounds = not fits(found["intensity"], dimension).all()
+        if not own or scale != LINEAR or (rounds and not from_las):
+            standard |= _intensity(found["intensity"], scale, dimension)
+            if own and "intensity" in standard and (scale.decibels or (rounds and not scale.zero)):
+                name = "intensity_dB" if scale.decibels else "original_intensity"
+                require_distinct([name, *attributes])
+                standard[name] = attributes["intensity"]
     return attributes | standard | _returns(attributes | standard, len(cloud), from_las)
 
 
@@ -63,7 +67,7 @@ def _colors_in_16_bits(channels: dict[str, Array]) -> dict[str, Array]:
     """Nothing for values that are no colours; the caller refuses or keeps those."""
     if not channels:
         return {}
-    values = np.stack(list(channels.values()))
+    values = np.nan_to_num(np.stack(list(channels.values())))  # black stands for none
     if not values.size or not 0 <= values.min() <= values.max() <= _FULL:
         return {}
     full = (

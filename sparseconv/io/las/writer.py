@@ -15,9 +15,9 @@ import numpy as np
 from laspy.point.dims import DimensionInfo, DimensionKind
 from laspy.vlrs.known import ExtraBytesStruct
 
-from sparseconv.io.ahead import ahead
 from sparseconv.io.cloud import Array, PointCloud, Source, require_finite
 from sparseconv.io.errors import InputError
+from sparseconv.io.prefetch import prefetch
 
 from .compression import laz_backend
 from .crs import write_metadata
@@ -72,7 +72,7 @@ def write_changed(
         return points
 
     with _writing(stream, header, head._source, compress) as writer:
-        for points in ahead(itertools.starmap(joined, itertools.chain([first], pieces))):
+        for points in prefetch(itertools.starmap(joined, itertools.chain([first], pieces))):
             writer.write_points(points)
 
 

@@ -94,7 +94,7 @@ class PlySource(Source):
 
 
 def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:
-    """Only a sole piece has ``faces``. Those of a larger file are checked, and stay on disk."""
+    """Only a single piece has ``faces``. Those of a larger file are checked, and stay on disk."""
     header, start = _find_header(path)
     encoding, comments, elements = _parse_header(header)
     points = next(element.rows for element in elements if element.name == "vertex")

@@ -50,7 +50,7 @@ def _parsed(table: Table, parse: _Parser, kinds: list[str]) -> _Columns:
         kinds = [values.dtype.kind for values in columns]
         whole = [so_far and _are_exact(v) for so_far, v in zip(whole, columns, strict=True)]
         short = [so_far and _are_short(v) for so_far, v in zip(short, columns, strict=True)]
-    sole = columns if table.blocks.sole else None
+    single = columns if table.blocks.is_single else None
     final = ["i" if w else k.replace("O", "U") for k, w in zip(kinds, whole, strict=True)]
     types: list[type] = [
         {"i": np.int64, "f": np.float64, "U": str if fits else object}[kind]
@@ -58,7 +58,7 @@ def _parsed(table: Table, parse: _Parser, kinds: list[str]) -> _Columns:
     ]
 
     def narrowed(block: Block) -> tuple[Block, list[Array]]:
-        parsed = zip(sole or parse(block, kinds), types, strict=True)
+        parsed = zip(single or parse(block, kinds), types, strict=True)
         return block, [values.astype(dtype, copy=False) for values, dtype in parsed]
 
     return table.blocks.map(narrowed), final

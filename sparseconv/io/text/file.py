@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-import charset_normalizer
+from sparseconv.io.libraries import require
 
 # The likeliest first. Among more code pages, a table's few accented letters pick the wrong one.
 # Latin-1 holds any bytes, so text in another code page is at least written back as it came.
@@ -23,7 +23,7 @@ class TextFile:
         with reopen() as stream:
             sample = _first_block_beyond_ascii(stream)
         # Rows of numbers look like noise to the library, so no amount of that may rule one out.
-        matches = charset_normalizer.from_bytes(
+        matches = require("charset_normalizer").from_bytes(
             sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
         )
         match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding))

@@ -81,8 +81,8 @@ def find_table(
         raise InputError(
             f"line {block.line_numbers[-1]} sums up the others and is not a point; remove it"
         )
-    sole = [block] if count <= step else None
-    blocks = Pieces(count, step, lambda: sole or _blocks(lines, layout, step))
+    single = [block] if count <= step else None
+    blocks = Pieces(count, step, lambda: single or _blocks(lines, layout, step))
     total = None if layout.count is None else promised
     return Table(layout, blocks, first_row, first_line, total, comments, zeros, signs)
 

@@ -17,8 +17,7 @@ from sparseconv.io.cloud import Array
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import USER_ERRORS, InputError
 from sparseconv.io.files import PathLike, refuse_overwriting, remove_partial
-from sparseconv.io.formats import LAS_SUFFIXES, find, writable_name
-from sparseconv.io.las.reader import read_extent
+from sparseconv.io.formats import LAS_SUFFIXES, find, read_extent, writable_name
 from sparseconv.io.units import in_metres, metres_per_unit
 from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
 from sparseconv.segmentation.failures import explain, memory_errors

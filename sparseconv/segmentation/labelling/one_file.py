@@ -17,11 +17,11 @@ from tqdm import tqdm
 
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD, as_codes, withheld
 from sparseconv.datasets._scene import UNLABELLED
-from sparseconv.io.ahead import ahead
 from sparseconv.io.cloud import Array
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import InputError, naming
 from sparseconv.io.fields import find_field
+from sparseconv.io.prefetch import prefetch
 from sparseconv.io.scans import Piece, Scan, open_scan
 from sparseconv.io.units import metres_per_unit, scaled
 from sparseconv.segmentation.model.features import Feature, blank_features, finite_points
@@ -74,7 +74,7 @@ def read_points(
     factors = metres_per_unit(scan.head, units, name)
     features, device = segmenter._spec.features, segmenter.device
     needed = [name for feature in features for name in feature.kind.attributes]
-    for piece in ahead(scan.pieces([*needed, DEFAULT_LABEL_FIELD, "withheld"])):
+    for piece in prefetch(scan.pieces([*needed, DEFAULT_LABEL_FIELD, "withheld"])):
         yield piece, *finite_points(features, scaled(piece.xyz, factors), piece.attributes, device)
 
 
@@ -98,7 +98,7 @@ def label_file(
     read = partial(read_points, segmenter, scan, settings.units)
 
     def prepared() -> Iterator[tuple[BinnedPiece | None, Array | None, Array]]:
-        for piece, points, finite in ahead(read(str(source))):
+        for piece, points, finite in prefetch(read(str(source))):
             _, kept = _kept(piece.attributes, len(piece.xyz), finite, settings.keep)
             yield tiled.prepare(points), finite, np.unique(kept)
 
@@ -113,7 +113,7 @@ def label_file(
         tiled = TiledScan(segmenter._classifier, store)
         with naming(source):
             _label_type(scan, name, codes)
-            for piece, finite, kept in ahead(prepared()):
+            for piece, finite, kept in prefetch(prepared()):
                 tiled.add(piece)
                 masks.append(finite)
                 codes.update(kept.tolist(), () if finite is None else [UNLABELLED])

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseconv.io.ahead import ahead
 from sparseconv.io.cloud import Array
+from sparseconv.io.prefetch import prefetch
 from sparseconv.segmentation.model.classifier import Classifier
 from sparseconv.segmentation.model.features import Surroundings
 from sparseconv.segmentation.model.rasters import REACH, summarise
@@ -99,7 +99,7 @@ class TiledScan:
             return
         runs = self._points.runs
         boxes = plan_tiles(runs, self._are_own(runs), _MARGIN_BINS, tile_points)
-        for tile in ahead(map(self._fetch, boxes)):
+        for tile in prefetch(map(self._fetch, boxes)):
             yield self._label_tile(tile)
 
     def results(self, piece: int) -> tuple[Array, Array]:

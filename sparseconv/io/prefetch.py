@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def ahead(items: Iterable[T]) -> Generator[T, None, None]:
+def prefetch(items: Iterable[T]) -> Generator[T, None, None]:
     """``items``, none of which is None. A thread makes the next one while this one is in use."""
     source = iter(items)
     with ThreadPoolExecutor(1) as pool:
