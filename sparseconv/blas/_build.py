@@ -46,7 +46,7 @@ def csr(row_offsets: Tensor, cols: Tensor, values: Tensor, shape: Sequence[int])
         )
     wrong_ends = ((row_offsets[..., 0] != 0) | (row_offsets[..., -1] != count)).any()
     if any(
-        _arguments.in_range("csr", {"cols": (cols, sizes[-1])}, wrong_ends, _falls(row_offsets))
+        _arguments.in_range("csr", {"cols": (cols, sizes[-1])}, wrong_ends, _decreases(row_offsets))
     ):
         raise ValueError(
             f"csr: row_offsets must run from 0 to the {count} entries and never decrease, "
@@ -78,18 +78,18 @@ def from_torch(tensor: Tensor) -> SparseMatrix:
     limits = zip(tensor._indices(), sizes, strict=True)
     *batch, rows, _ = tensor._indices()
     stacked_rows = rows + batch[0] * sizes[-2] if batch else rows
-    (falls,) = _arguments.in_range(
-        "from_torch", dict(zip(names, limits, strict=True)), _falls(stacked_rows)
+    (is_unsorted,) = _arguments.in_range(
+        "from_torch", dict(zip(names, limits, strict=True)), _decreases(stacked_rows)
     )
     if tensor.requires_grad and not tensor.is_coalesced():
-        tensor, falls = tensor.coalesce(), False
+        tensor, is_unsorted = tensor.coalesce(), False
     values = tensor.values() if tensor.requires_grad else tensor._values()
     *batch, rows, cols = tensor._indices()
     _arguments.values("from_torch", values, rows)
     if batch:
-        structure = stack(batch[0], rows, cols, sizes, not falls)
+        structure = stack(batch[0], rows, cols, sizes, not is_unsorted)
     else:
-        structure = _structure(rows, cols, sizes, not falls)
+        structure = _structure(rows, cols, sizes, not is_unsorted)
     return SparseMatrix(structure, values, sizes, is_stacked=bool(batch))
 
 
@@ -119,13 +119,13 @@ def checked_structure(
         raise ValueError(f"{op}: rows are {list(rows.shape)}, but cols {list(cols.shape)}")
     checks.same_device(op, "rows are", rows, "cols are", cols)
     limits = {"rows": (rows, sizes[-2]), "cols": (cols, sizes[-1])}
-    (falls,) = _arguments.in_range(op, limits, _falls(rows))
-    if is_sorted and falls:
+    (is_unsorted,) = _arguments.in_range(op, limits, _decreases(rows))
+    if is_sorted and is_unsorted:
         raise ValueError(f"{op}: is_sorted is set, but the rows decrease somewhere")
-    return _structure(rows, cols, sizes, not falls)
+    return _structure(rows, cols, sizes, not is_unsorted)
 
 
-def _falls(indices: Tensor) -> Tensor:
+def _decreases(indices: Tensor) -> Tensor:
     return (indices[..., 1:] < indices[..., :-1]).any()
 
 

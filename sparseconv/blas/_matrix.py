@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,10 @@ class SparseMatrix:
     It keeps what its products derive from the entries. It keeps no copy of the values, which may
     therefore be a parameter that changes between calls.
     """
+
+    # `_operations` binds these, since the products are built on this class.
+    __matmul__: ClassVar[Callable[[SparseMatrix, Any], Any]]
+    __rmatmul__: ClassVar[Callable[[SparseMatrix, Any], Any]]
 
     def __init__(
         self,
@@ -174,16 +179,6 @@ class SparseMatrix:
         if self._layout == "csr":
             return sparse.csr_array((values, cols, self.row_offsets.cpu().numpy()), self._shape)
         return sparse.coo_array((values, (self.rows.cpu().numpy(), cols)), self._shape)
-
-    def __matmul__(self, other: Any) -> Any:
-        from sparseconv.blas._operations import matmul
-
-        return matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        from sparseconv.blas._operations import matmul
-
-        return matmul(other, self)
 
     def __repr__(self) -> str:
         return (

@@ -12,7 +12,7 @@ from sparseconv.backends.contract import accumulator
 from sparseconv.blas import _arguments
 from sparseconv.blas._build import checked_structure, from_torch
 from sparseconv.blas._matrix import SparseMatrix
-from sparseconv.blas._products import Constant, Engine, multiply, sample
+from sparseconv.blas._products import Constant, Engine, multiply, sampled_product
 from sparseconv.blas._sparse_product import sparse_product, sparse_sum
 from sparseconv.blas._structure import Structure
 
@@ -99,8 +99,8 @@ def sddmm(
     batch, dtype = _batch(op, a=a, b=b, pattern=pattern), torch.promote_types(a.dtype, b.dtype)
     left, right = a.to(dtype), b.mT.to(dtype)
     if pattern._is_stacked:
-        left, right = _end_to_end(left, batch), _end_to_end(right, batch)
-    values = _scaled(sample(pattern._structure, left, right, Engine.of(a)), alpha)
+        left, right = _stacked_rows(left, batch), _stacked_rows(right, batch)
+    values = _scaled(sampled_product(pattern._structure, left, right, Engine.of(a)), alpha)
     if beta != 0:
         values = torch.add(values, addend, alpha=beta)
     if pattern._is_stacked:
@@ -159,6 +159,10 @@ def matmul(a: Sparse, b: Sparse) -> Sparse:
     return spgemm(a, b)
 
 
+SparseMatrix.__matmul__ = matmul
+SparseMatrix.__rmatmul__ = lambda b, a: matmul(a, b)
+
+
 def _spmm(
     op: str,
     a: SparseMatrix,
@@ -193,7 +197,7 @@ def _multiply(
 ) -> Tensor:
     engine, shape = Engine.of(b, algorithm), (*batch, a.shape[-2], b.shape[-1])
     if a._is_stacked:
-        return multiply(a._structure, values, _end_to_end(b, batch), engine).view(shape)
+        return multiply(a._structure, values, _stacked_rows(b, batch), engine).view(shape)
     return _repeated(multiply(a._structure, values, b, engine), shape)
 
 
@@ -247,7 +251,7 @@ def _scaled(values: Tensor, factor: complex) -> Tensor:
     return values if factor == 1 else values * factor
 
 
-def _end_to_end(dense: Tensor, batch: tuple[int, ...]) -> Tensor:
+def _stacked_rows(dense: Tensor, batch: tuple[int, ...]) -> Tensor:
     """The operand of a stacked structure: the batch's matrices, one below another."""
     return dense.expand(*batch, *dense.shape[-2:]).flatten(0, 1)
 

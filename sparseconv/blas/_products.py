@@ -51,14 +51,14 @@ def multiply(
     return _multiply(structure, values, dense, engine)
 
 
-def sample(structure: Structure, left: Tensor, right: Tensor, engine: Engine) -> Tensor:
+def sampled_product(structure: Structure, left: Tensor, right: Tensor, engine: Engine) -> Tensor:
     """``left @ right.mT`` at the entries, as values."""
     if needs_gradient(left, right):
-        return _Sample.apply(left, right, structure, engine)
-    return _sample(structure, left, right, engine)
+        return _SampledProduct.apply(left, right, structure, engine)
+    return _sampled_product(structure, left, right, engine)
 
 
-def add_up(groups: Structure, values: Tensor) -> Tensor:
+def segment_sum(groups: Structure, values: Tensor) -> Tensor:
     """For each row of ``groups``, the sum of the ``values`` that its columns name."""
     ones = Constant(values.new_ones(groups.rows.shape))
     return multiply(groups, ones, values[..., None], Engine(backends.select(values)))[..., 0]
@@ -69,7 +69,7 @@ def merge(structure: Structure, values: Tensor) -> Tensor:
     groups = structure.merged.groups
     if groups.shape[0] == groups.shape[1]:
         return values.index_select(-1, groups.cols)
-    return add_up(groups, values)
+    return segment_sum(groups, values)
 
 
 def in_order(structure: Structure, values: Tensor | Constant, merged: bool) -> Tensor:
@@ -93,7 +93,7 @@ def _multiply(
     return engine.library.spmm(pattern, values, dense, engine.algorithm, structure.plans)
 
 
-def _sample(structure: Structure, left: Tensor, right: Tensor, engine: Engine) -> Tensor:
+def _sampled_product(structure: Structure, left: Tensor, right: Tensor, engine: Engine) -> Tensor:
     if engine.library is None:
         values, order = engine.backend.sddmm(structure.pattern, left, right), structure.order
     else:
@@ -135,7 +135,7 @@ class _Multiply(torch.autograd.Function):
         if values is None:
             values, dense = ctx.saved_tensors
             if ctx.needs_input_grad[0]:
-                by_values = sample(ctx.structure, grad, dense.conj(), ctx.engine)
+                by_values = sampled_product(ctx.structure, grad, dense.conj(), ctx.engine)
                 by_values = by_values.sum_to_size(values.shape)
             values = values.conj()
         if ctx.needs_input_grad[1]:
@@ -143,14 +143,14 @@ class _Multiply(torch.autograd.Function):
         return by_values, by_dense, None, None
 
 
-class _Sample(torch.autograd.Function):
+class _SampledProduct(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, left: Tensor, right: Tensor, structure: Structure, engine: Engine
     ) -> Tensor:
         ctx.structure, ctx.engine = structure, engine
         ctx.save_for_backward(left, right)
-        return _sample(structure, left, right, engine)
+        return _sampled_product(structure, left, right, engine)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

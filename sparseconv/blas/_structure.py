@@ -18,15 +18,15 @@ class Cache:
     """Results that are made on first use. Copies and pickles start empty."""
 
     def __init__(self) -> None:
-        self._kept: dict[Any, Any] = {}
+        self._results: dict[Any, Any] = {}
         self._is_traced = torch.compiler.is_compiling()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()
 
     def get(self, key: Any, make: Callable[[], _T]) -> _T:
-        if key in self._kept:
-            return self._kept[key]
+        if key in self._results:
+            return self._results[key]
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # or a later call could not save it for backward
                 return self.get(key, make)
@@ -34,7 +34,7 @@ class Cache:
         # A real matrix must not keep the stand-ins of a trace that it takes part in.
         # Nor may a backward pass write anywhere while it is compiled.
         if self._is_traced == torch.compiler.is_compiling() and not is_dynamo_compiling():
-            self._kept[key] = made
+            self._results[key] = made
         return made
 
 
@@ -68,27 +68,27 @@ class Structure:
         other.is_transposed, other._cache = not self.is_transposed, self._cache
         return other
 
-    def _kept(self, name: str, make: Callable[[], _T]) -> _T:
+    def _cached(self, name: str, make: Callable[[], _T]) -> _T:
         return self._cache.get((name, self.is_transposed), make)
 
     @property
     def pattern(self) -> Pattern:
-        return self._kept("sorted", self._sort)[0]
+        return self._cached("sorted", self._sort)[0]
 
     @property
     def order(self) -> Tensor | None:
         """The entry at each place of the pattern, or None if that is the entries' own order."""
-        return self._kept("sorted", self._sort)[1]
+        return self._cached("sorted", self._sort)[1]
 
     @property
     def merged(self) -> Merged:
         """Finding it waits for the device."""
-        return self._kept("merged", self._merge)
+        return self._cached("merged", self._merge)
 
     @property
     def plans(self) -> dict[Any, Any]:
         """Where a vendor's library keeps what it derives from the merged entries."""
-        return self._kept("plans", dict)
+        return self._cached("plans", dict)
 
     def keys(self) -> Tensor:
         """Each entry's place in the flattened matrix."""

@@ -1,7 +1,11 @@
+import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import sparseconv as sc
 from sparseconv import blas
+from sparseconv.blas import _terms
 
 from blas.problems import KINDS, assert_matches, every_dtype, factors, over, sparse
 
@@ -81,3 +85,68 @@ def test_the_bits_are_the_same_on_every_run(device):
     a, _ = sparse((60, 60), 1500, torch.float32, device)
     first = (a @ a).values
     assert all(torch.equal((a @ a).values, first) for _ in range(3))
+
+
+@pytest.fixture
+def chunks_of(monkeypatch):
+    def use(terms):
+        monkeypatch.setattr(_terms, "CPU_CHUNK", terms)
+        monkeypatch.setattr(_terms, "GPU_CHUNK", terms)
+
+    return use
+
+
+@over("chunk", [1, 7, 64])
+@over("kind", KINDS)
+@over("sizes", [(6, 5, 7), (1, 9, 30), (12, 1, 2)])
+def test_chunks_may_end_anywhere(device, chunks_of, chunk, kind, sizes):
+    chunks_of(chunk)
+    a, left = sparse(sizes[:2], 14, torch.complex128, device, kind)
+    b, right = sparse(sizes[1:], 17, torch.complex128, device)
+    inputs = a.values.requires_grad_(), b.values.requires_grad_()
+    got = (a @ b).to_dense()
+    assert_matches(got, left @ right, torch.complex128)
+    weights = torch.randn_like(got)
+    want = torch.autograd.grad(a.to_dense() @ b.to_dense(), inputs, weights)
+    torch.testing.assert_close(torch.autograd.grad(got, inputs, weights), want)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        out = operation(*args, **kwargs or {})
+        sizes = (leaf.numel() for leaf in tree_leaves(out) if isinstance(leaf, torch.Tensor))
+        self.elements = max(self.elements, *sizes, 0)
+        return out
+
+
+@over("kind", ["full", "one row", "one entry"])
+def test_memory_goes_with_the_result_and_a_chunk(device, chunks_of, kind):
+    """Each product has 64,000 terms or more, and at most 1,600 entries."""
+    chunks_of(4000)
+    places = torch.arange(1600, device=device)
+    rows, cols = {
+        "full": (places // 40, places % 40),
+        "one row": (places * 0, places % 40),
+        "one entry": (places * 0, places // 100),
+    }[kind]
+    values = torch.ones(1600, device=device, requires_grad=True)
+    a, b = blas.coo(rows, cols, values, (40, 40)), blas.coo(cols, rows, values, (40, 40))
+    saved = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with LargestTensor() as largest, hooks:
+        product = a @ b
+        (gradient,) = torch.autograd.grad(product.values.sum(), values)
+    assert largest.elements <= 4000 + 1600
+    assert sum(tensor.numel() for tensor in saved) <= 2 * 1600
+    want = a.to_dense() @ b.to_dense()
+    torch.testing.assert_close(product.to_dense(), want)
+    torch.testing.assert_close(gradient, torch.autograd.grad(want.sum(), values)[0])
+
+
+def test_a_result_with_too_many_entries_is_refused_at_once():
+    places, ones = torch.arange(50_000), torch.ones(50_000)
+    column = blas.coo(places, places * 0, ones, (50_000, 1))
+    with sc.options(backend="portable"), pytest.raises(ValueError, match="got 2500000000"):
+        column @ column.T
