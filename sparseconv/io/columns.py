@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ def axis_of(name: str) -> int | None:
 
 
 def _undecorated(name: str) -> str:
-    return _DECORATION.sub("", name[:80].lower())
+    return _DECORATION.sub("", unicodedata.normalize("NFKC", name[:80]).lower())
 
 
 def axis_names(names: Iterable[str]) -> list[list[str]]:

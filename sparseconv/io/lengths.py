@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 
 FOOT, US_FOOT = 0.3048, 1200 / 3937
 DEGREE = math.inf
@@ -47,7 +48,7 @@ def metres_in(unit: str) -> float | None:
 
 def unit_of_column(name: str) -> float | None:
     """The size of the unit in a name such as ``X (ft)``, ``Height [m NAP]`` or ``z_mm``."""
-    name = name[:80].lower()
+    name = unicodedata.normalize("NFKC", name[:80]).lower()
     if brackets := re.search(r"[(\[](.*)[)\]]$", name):
         found = re.search(rf"(?<!\w)(?!in\s)({UNIT})(?!\w)", brackets[1])
     else:

@@ -105,6 +105,8 @@ def from_comments(comments: Iterable[str], axes: Sequence[Iterable[str]] = ()) -
             parts = [text.removeprefix("crs ")]
         elif found := _INTENSITY.fullmatch(text):
             intensity = IntensityScale(int(found[1])) if found[1] else DECIBELS
+        elif text.startswith("column "):  # the unit of another field than a coordinate
+            remarks.append(_unescaped(text))
         elif text:
             system = system or _system_in(text)
             for direction, size in _units_in(text):

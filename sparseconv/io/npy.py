@@ -184,7 +184,7 @@ def _table(load: Callable[[], Array], hints: Hints, step: int) -> Pieces[dict[st
         raise InputError(f"expected a row for each point, got {list(array.shape)}; transpose it")
     table = Pieces(len(array), step, slices).map(lambda rows: list(rows.T))
     names = column_names(table, array.shape[1], hints.columns)
-    if "column_4" in names and hints.columns is None:
+    if hints.columns is None:
         refuse_point_numbers(table)
     return table.map(lambda columns: dict(zip(names, columns, strict=True)))
 
@@ -218,8 +218,7 @@ def _pack(table: Pieces[dict[str, Array]]) -> Pieces[Array]:
     bare = table.map(lambda columns: list(columns.values()))
     if len(set(types.values())) == 1 and [*column_names(bare, len(types))] == [*types]:
         with suppress(InputError):
-            if "column_4" in types:
-                refuse_point_numbers(bare)
+            refuse_point_numbers(bare)
             return bare.map(lambda values: np.stack(values, axis=1))
     return table.map(records_of)
 

@@ -40,6 +40,8 @@ def _may_be_numbers(first: Array, second: Array, third: Array, fourth: Array) ->
         return True  # x would have as many decimals as y
     if 10 * distinct[0] < 9 * len(first) or len(first) < 3 or distinct[1] == 1:
         return False
+    if (np.diff(first) > 0).all() and not are_whole(fourth) and len(set(np.diff(second) > 0)) > 1:
+        return True  # a grid of whole x and y, with heights that have decimals
     return _is_evenly_spaced(first) and not _is_evenly_spaced(second)
 
 

@@ -93,6 +93,7 @@ def test_a_projection_that_geotiff_keys_spell_out_becomes_wkt(tmp_path):
         ("x,y,z\nmm,mm,mm", [0.001] * 3),
         ("x,y,z\nm,m,US survey feet", [1, 1, US_FOOT]),
         ("x,y,z\nft,ft,m", [FOOT, FOOT, 1]),
+        ("X\uff08cm\uff09,Y\uff08cm\uff09,Z\uff08cm\uff09", [0.01] * 3),
     ],
 )
 def test_units_and_remarks_survive_every_format(tmp_path, suffix, head, factors):
@@ -143,6 +144,8 @@ def test_renamed_columns_keep_the_units_of_their_header(tmp_path, in_pieces):
         ("tag", ["007", "07", "7"]),
         ("tag", ["007", "012", "100"]),
         ("Point ID", ["1.10", "1.1", "1.2"]),
+        ("id", ["7", "8", ""]),
+        ("id", ["7", "7.5", "8"]),
         ("id", ["12E3", "5", "6"]),
         ("id", ["123456789012345678901", "5", "6"]),
     ],
@@ -286,3 +289,32 @@ def test_a_selection_from_a_ply_file_keeps_the_elements_that_name_no_vertex(tmp_
     written = (tmp_path / "b.ply").read_text()
     assert written.endswith("element camera 1\nproperty float focal\nend_header\n1.0 2.0 3.0\n35\n")
     assert "edge" not in written
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_metres_and_the_units_of_other_columns_survive_every_format(tmp_path, suffix):
+    cloud = from_text(tmp_path, "x,y,z,Max. height\nm,m,m,ft\n1.5,2,3,40\n")
+    again = through(tmp_path, cloud, suffix, ".xyz")
+    assert again._source.metres_per_unit() == (1, 1)
+    assert (tmp_path / "1.xyz").read_text().count("column Max. height: ft") == 1
+
+
+def test_titles_and_comments_are_written_back_as_text(tmp_path):
+    text = '{0}=A1,-----,-2.5\nx,y,z\n1.5,2,3\n# by us,{0}@SUM(A1),"{0}+A1"\n#4,-5,6\n'
+    through(tmp_path, from_text(tmp_path, text.format("")), ".csv", ".csv")
+    assert (tmp_path / "1.csv").read_text() == text.format("'")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (([0, 1, 0], [2, 2, 1]), ([1, 2, 1], [2, 2, 1])),
+        (([1, 2, 0], [2, 2, 0]), ([1, 2, 1], [2, 2, 1])),
+        (([1, 2, np.nan], [2, 2, np.nan]), ([1, 2, 1], [2, 2, 1])),
+    ],
+    ids=["counted from 0", "0 for unknown", "NaN for unknown"],
+)
+def test_no_point_of_a_new_las_is_return_zero(tmp_path, given, expected):
+    fields = dict(zip(["return_number", "number_of_returns"], given, strict=True))
+    las = as_las(tmp_path, PointCloud(XYZ[:3], fields))
+    assert (list(las.return_number), list(las.number_of_returns)) == expected

@@ -288,3 +288,37 @@ def test_point_numbers_are_not_taken_for_x_in_a_bin_file(tmp_path):
     table.tofile(tmp_path / "a.bin")
     with pytest.raises(ValueError, match="--columns"):
         read(tmp_path / "a.bin")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1,5000.1,5000.2,100,1,2\n5,5001.1,5001.2,101,1,2\n9,5001.4,5001.7,102,1,2\n",
+        "1,5000,5000,100.5\n5,5011,5021,101.2\n19,5031,5007,102.7\n40,5002,5070,100.1\n",
+    ],
+    ids=["heights and codes that pass for colours", "whole x and y"],
+)
+def test_point_numbers_are_not_taken_for_x_in_a_short_survey(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ValueError, match="points' numbers"):
+        read(tmp_path / "a.csv")
+
+
+def test_a_short_row_behind_a_comment_sign_is_not_dropped(tmp_path):
+    (tmp_path / "a.csv").write_text("name,x,y,z,note\nB,4.5,5,6,oak\n#B2,1.5,2,3\n")
+    with pytest.raises(ValueError, match="line 3 may be a comment or a point"):
+        read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,x,y,z\n-,-,-,-\n#7,1.5,2,-3\n",
+        "name,x,y,z\n#7,1.5,2,\u22123\n",
+        "name,X\uff08m\uff09,Y\uff08m\uff09,Z\uff08m\uff09\n#7,1.5,2,-3\n",
+    ],
+    ids=["dashes for units", "minus sign", "full-width brackets"],
+)
+def test_a_table_as_people_type_it_has_the_same_points(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text, "utf-8")
+    assert read(tmp_path / "a.csv").xyz.tolist() == [[1.5, 2, -3]]

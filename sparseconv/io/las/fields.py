@@ -89,12 +89,12 @@ def _intensity(values: Array, scale: IntensityScale, dimension: DimensionInfo) -
 
 def _returns(attributes: Mapping[str, Array], count: int, from_las: bool) -> dict[str, Array]:
     """Both count from 1. A point of which nothing is known is its pulse's only return."""
-
-    def given(name: str) -> Array | None:
-        values = attributes.get(name)
-        blank = values is not None and not from_las and values.ndim == 1 and (values == 0).all()
-        return None if blank else values
-
-    number, total = given("return_number"), given("number_of_returns")
-    number = np.ones(count, np.uint8) if number is None else number
-    return {"return_number": number, "number_of_returns": number if total is None else total}
+    number = attributes.get("return_number", np.ones(count, np.uint8))
+    total = attributes.get("number_of_returns", number if from_las else np.zeros(count, np.uint8))
+    numeric = all(v.ndim == 1 and v.dtype.kind in "biuf" for v in (number, total))
+    if numeric and not from_las:
+        number, total = np.nan_to_num(number), np.nan_to_num(total)
+        from_zero = (number == 0).any() and ((number < total).all() or not total.any())
+        number = number + 1 if from_zero else np.where(number == 0, 1, number)
+        total = np.where(total == 0, number, total)
+    return {"return_number": number, "number_of_returns": total}

@@ -9,6 +9,10 @@ _START = r"[\s\x00-\x1f\u200b\ufeff'\"]*[-=+@\uff0d\uff1d\uff0b\uff20]"
 _FORMULA = re.compile(_START)
 # A spreadsheet splits a comment into cells as well. The negative numbers of WKT do no harm.
 _CELL_OF_COMMENT = r"(?!-[\d.]+[\],])(?=[ '\"]{0,99}[-=+@])"
+# Where a cell of a line begins a formula: it is neither a number nor a rule such as "-----".
+_FORMULA_IN_LINE = re.compile(
+    r'((?:^|[,;\t])"?)(?=[ \r]{0,99}[-=+@])(?! *(?:[-+][\d.]+|[-=+ ]+)(?:$|[,;\t"\]]))'
+)
 
 
 def guarded(text: str) -> str:
@@ -21,6 +25,11 @@ def unguarded(text: str) -> str:
 
 def guarded_comment(text: str) -> str:
     return re.sub(rf"(?<=[,;\t]){_CELL_OF_COMMENT}", "'", text)
+
+
+def guarded_line(line: str) -> str:
+    """A title or comment of the file that is written back. One that was guarded stays as it is."""
+    return _FORMULA_IN_LINE.sub(r"\1'", line)
 
 
 def unguarded_comment(text: str) -> str:

@@ -23,7 +23,7 @@ _SAMPLE_LINES = 200
 COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z][A-Z/0]+[!?])|//|%|```)+")
 # Where the first column holds names, a row such as "#7,1,2,3" is a point.
 _COMMENT_UNLESS_NAME = re.compile(
-    rf"(?!\s*#\d[^\s,;|]*(?:[\s,;|:\"]+[-+]?\.?\d[^\s,;|]*){{3}}){COMMENT.pattern}"
+    rf"(?!\s*#\d[^\s,;|]*(?:[\s,;|:\"]+[-+\u2212]?\.?\d[^\s,;|]*){{3}}){COMMENT.pattern}"
 )
 # What a spreadsheet leaves when it adds a column to lines that it took for single cells.
 _STRAY_SEPARATOR = re.compile(r"(?<=\d)[,;](?=[A-Za-z]|\s*$)")
@@ -176,7 +176,8 @@ def _is_point(row: list[str], header: list[str]) -> bool:
     places = [header.index(name) for name in find_axes(header) or ()]
     if count_numbers(row) or len(row) != len(header):
         return bool(count_numbers(row))
-    return all(is_missing(row[i]) for i in places) and not any(map(says_decibels, row))
+    has_units = row[0] == "-" or any(map(says_decibels, row))  # a dash stands for no unit
+    return not has_units and all(is_missing(row[i]) for i in places)
 
 
 def _sample(lines: Sequence[str]) -> list[str]:

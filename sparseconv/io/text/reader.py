@@ -214,7 +214,6 @@ def _names(
     # Remarks at the end of a row say nothing about the columns before them.
     count = min(width, max([3, *(i + 1 for i, kind in enumerate(kinds) if kind != "U")]))
     names = column_names(values, count, _PTS_COLUMNS.get(count) if suffix == ".pts" else None)
-    is_pts = suffix == ".pts" and table.promised is not None
-    if not is_pts and (suffix == ".pts" or "column_4" in names):
+    if suffix != ".pts" or table.promised is None:
         refuse_point_numbers(values)
     return [*names, *(f"column_{i + 1}" for i in range(count, width))]

@@ -14,6 +14,7 @@ from sparseconv.io.metadata import Metadata, from_comments
 
 from .formulas import unguarded_comment
 from .layout import FILLER, Layout, is_count, split, uncommented
+from .numbers import is_missing
 from .table import Block
 
 
@@ -56,7 +57,11 @@ def declared_by(layout: Layout, positions: dict[str, int], comments: Iterable[st
 
     lines = (uncommented(line) for line in (*layout.titles, *comments) if not is_count(line))
     texts = [unguarded_comment(line).rstrip(",;\t") for line in lines if line.strip(FILLER)]
-    found = from_comments(texts, [words_above(name) for name in require_axes(positions)])
+    axes = require_axes(positions)
+    for name in (name for name in positions if name not in axes):
+        words = [word for word in words_above(name)[1:] if word != name and not is_missing(word)]
+        texts += [f"column {name}: {word}" for word in words if not says_decibels(word)]
+    found = from_comments(texts, [words_above(name) for name in axes])
     intensity = find_field(positions, "intensity")
     if intensity is not None and any(map(says_decibels, words_above(intensity))):
         return replace(found, intensity=DECIBELS)

@@ -90,7 +90,8 @@ def find_table(
 def _refuse_commented_points(block: Block, width: int) -> None:
     for number, line in block.comments.items():
         cells = split(line, block.separator)
-        if len(cells) == width and count_numbers(cells) >= 3:
+        numbers = cells if len(cells) == width else cells[1:4]  # a row may end early
+        if len(cells) <= width and count_numbers(numbers) >= 3:
             raise CommentOrPointError(number)
 
 

@@ -13,15 +13,16 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from sparseconv.io.cloud import Array, PointCloud, Source, is_text
+from sparseconv.io.cloud import Array, InMetres, PointCloud, Source, is_text
 from sparseconv.io.columns import AXES, columns_of, require_axes, require_distinct, types_of
 from sparseconv.io.errors import InputError
 from sparseconv.io.pieces import Pieces, with_common_options
 from sparseconv.io.rows import ROWS_PER_WRITE
 
 from .columns import cells_by_column
-from .formulas import guarded, guarded_comment
+from .formulas import guarded, guarded_comment, guarded_line
 from .layout import is_count, split
+from .names import holds_names
 from .numbers import is_missing, is_number
 from .source import TextSource, declared_by
 
@@ -87,7 +88,7 @@ def _notes(piece: _Piece) -> list[str]:
     """What the cloud's file said about its points, and the lines that are kept do not."""
     metadata, source = piece.origin.metadata(), piece.source
     if not source:
-        if {*metadata.horizontal, *metadata.vertical} == {1} and not metadata.system:
+        if isinstance(piece.origin, InMetres) and not metadata.system:
             metadata = replace(metadata, horizontal=(), vertical=())  # as is assumed anyway
         return metadata.comments()
     # The header is written with the columns' present names, which the user may have given.
@@ -103,7 +104,7 @@ def _head(piece: _Piece, style: _Style, points: int, has_notes: bool) -> list[st
         prefix, headed = source.layout.header_prefix, source.layout.header is not None
         # A count would be wrong for another number of points.
         stale = source.promised not in (None, points)
-        lines = [title for title in source.layout.titles if not (stale and is_count(title))]
+        lines = [guarded_line(t) for t in source.layout.titles if not (stale and is_count(t))]
     if not headed and style.separator != ",":
         prefix = "# "  # programs that expect bare numbers pass over a comment
     if headed or has_notes or not points or list(columns) != list(AXES):
@@ -133,6 +134,8 @@ def _body(piece: _Piece, unchanged: dict[str, int], style: _Style) -> Iterator[l
             if name not in unchanged:
                 part = values[start : start + ROWS_PER_WRITE]
                 words.append(_words(part, style.decimal, padding.get(name, 0)))
+                if part.dtype.kind == "f" and holds_names(name):  # one gap makes them all floats
+                    words[-1] = [word.removesuffix(f"{style.decimal}0") for word in words[-1]]
             elif values.dtype.kind in "iuf":
                 words.append(cells[unchanged[name]])
             else:
@@ -147,7 +150,8 @@ def _comments_by_row(source: TextSource, *, in_place: bool) -> dict[int, list[st
     comments, block = defaultdict(list), source.block
     for number, line in block.comments.items():
         if number > len(source.layout.titles):
-            comments[bisect.bisect(block.line_numbers, number) if in_place else 0].append(line)
+            row = bisect.bisect(block.line_numbers, number) if in_place else 0
+            comments[row].append(guarded_line(line))
     return comments
 
 
