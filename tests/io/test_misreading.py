@@ -124,6 +124,7 @@ def rows_of_width(kind, count, ordered):
         "intensity and time": [unit[:, 0], unit[:, 1] + 100],
         "intensity, colours and a label": [color[:, 0], color, color[:, 0] % 13],
         "colours and normals": [color, 2 * unit - 1],
+        "nine fractions": [unit, unit, unit],
         "remission": [unit[:, 0]],
         "intensity": [color[:, 0]],
         "decibels": [-10 - 20 * unit[:, 0]],
@@ -145,13 +146,14 @@ def rows_of_width(kind, count, ordered):
         "intensity and time",
         "intensity, colours and a label",
         "colours and normals",
+        "nine fractions",
     ],
 )
 def test_a_bin_file_of_another_width_is_refused_until_it_is_named(tmp_path, kind, count, ordered):
     (table := rows_of_width(kind, count, ordered)).tofile(path := tmp_path / "a.bin")
     with pytest.raises(ValueError, match="--columns"):
         read(path)
-    assert_array_equal(read(path, columns=list("xyzabcdfg")[: table.shape[1]]).xyz, table[:, :3])
+    assert_array_equal(read(path, columns=list("xyzabcdfgjkl")[: table.shape[1]]).xyz, table[:, :3])
 
 
 @pytest.mark.parametrize("ordered", [False, True])

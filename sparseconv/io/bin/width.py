@@ -21,7 +21,8 @@ def has_width(sample: Array, count: int, width: int) -> bool:
     if not len(rows):
         return True
     xyz, last = rows[:, :3], rows[:, -1]
-    if _are_halves_of_doubles(xyz) or (count % (2 * width) == 0 and _alternate(xyz)):
+    multiples = [times for times in (2, 3, 4) if count % (times * width) == 0]
+    if _are_halves_of_doubles(xyz) or any(_take_turns(xyz, times) for times in multiples):
         return False
     if any(is_such(last) and not is_such(xyz) for is_such in (_are_fractions, are_whole)):
         return True
@@ -46,13 +47,16 @@ def _are_halves_of_doubles(xyz: Array) -> bool:
     return bool(np.mean((sizes > 1e12) & (sizes < 1e38)) > 0.02)
 
 
-def _alternate(xyz: Array) -> bool:
-    """Whether every second row holds colours or normals, or lies wholly apart from the others."""
-    if len(xyz) < 16:
+def _take_turns(xyz: Array, cycle: int) -> bool:
+    """Whether only the first of each ``cycle`` rows is a place, as where rows are wider.
+
+    The second then holds colours or normals, or lies wholly apart from the first.
+    """
+    if len(xyz) < 8 * cycle:
         return False
-    even, odd = xyz[::2], xyz[1::2]
-    kinds = [(are_whole(rows), np.abs(rows).max() <= 1) for rows in (even, odd)]
-    apart = (even.min(axis=0) > odd.max(axis=0)) | (odd.min(axis=0) > even.max(axis=0))
+    first, second = xyz[::cycle], xyz[1::cycle]
+    kinds = [(are_whole(rows), np.abs(rows).max() <= 1) for rows in (first, second)]
+    apart = (first.min(axis=0) > second.max(axis=0)) | (second.min(axis=0) > first.max(axis=0))
     return kinds[0] != kinds[1] or bool(apart[:2].all())
 
 
