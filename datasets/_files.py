@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from sparseconv.io.errors import InputError, naming
 from sparseconv.io.fields import find_field, intensity_scale, with_linear_intensity
 from sparseconv.io.files import PathLike
 from sparseconv.io.formats import find, read_with
-from sparseconv.io.units import in_metres
+from sparseconv.io.units import UnitNotices, declares_units, in_metres
 
 from ._classes import MAX_CODE
 from ._scene import UNLABELLED, Scene, StoredScenes
@@ -29,7 +30,8 @@ class LabelledFiles(StoredScenes):
 
     Labels come from ``label_field``; for a file without the default one, from ``label``. Withheld
     points have none, and points that are not finite are left out. ``units`` ("m", "cm", "mm", "ft"
-    or "us-ft") overrides the files' own. ``columns`` and ``decimal`` are as for ``io.read``.
+    or "us-ft") overrides the files' own, and ``intensity`` ("linear", "db", "signed8", "signed12"
+    or "signed16") their scale of intensities. ``columns`` and ``decimal`` are as for ``io.read``.
     """
 
     def __init__(
@@ -38,23 +40,32 @@ class LabelledFiles(StoredScenes):
         *,
         label_field: str = DEFAULT_LABEL_FIELD,
         units: str | None = None,
+        intensity: str | None = None,
         columns: Sequence[str] | None = None,
         decimal: str | None = None,
     ) -> None:
         self.paths = list(find([paths] if isinstance(paths, str | os.PathLike) else paths))
         self._label_field = label_field
-        self._units = units
+        self._units, self._intensity, self._notices = units, intensity, UnitNotices()
         self._hints = Hints(columns, decimal)
 
     def __getitem__(self, index: int) -> Scene:
         path = self.paths[index]
         cloud = read_labelled(path, self._hints)
+        field = find_labels(cloud.attributes, self._label_field) or ""
         with naming(path):
             codes = pop_codes(cloud.attributes, self._label_field)
-            xyz = in_metres(cloud, self._units, str(path))
+            xyz = in_metres(
+                cloud, self._units, self._notices.name_for(cloud, self._units, str(path))
+            )
         codes[withheld(cloud.attributes, len(cloud))] = UNLABELLED
-        attributes = with_linear_intensity(cloud.attributes, intensity_scale(cloud))
-        return finite_scene(path, xyz, attributes, codes)
+        attributes = with_linear_intensity(
+            cloud.attributes, intensity_scale(cloud, self._intensity)
+        )
+        assumed = self._units is None and not declares_units(cloud)
+        return replace(
+            finite_scene(path, xyz, attributes, codes), label_field=field, assumed_metres=assumed
+        )
 
     def _has_las_codes(self) -> bool:
         """Whether, to go by the first file, the labels are a classification in the sense of LAS."""

@@ -24,6 +24,10 @@ class Scene:
     xyz: Array
     attributes: dict[str, Array]
     codes: Array
+    label_field: str = ""
+    """The field of a file that held the codes, if one did."""
+    assumed_metres: bool = False
+    """Whether neither the file nor the user gave the units."""
 
 
 class Scenes(ABC):

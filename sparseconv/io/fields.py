@@ -10,7 +10,7 @@ import numpy as np
 
 from .cloud import Array, PointCloud
 from .columns import COLOR
-from .intensity import DECIBELS, LINEAR, IntensityScale, says_decibels
+from .intensity import DECIBELS, LINEAR, IntensityScale, says_decibels, scale_named
 
 _SYNONYMS = {
     "intensity": ("remission", "reflectance", "i"),
@@ -76,8 +76,10 @@ def _valid_values(attributes: Mapping[str, Array], name: str) -> Array:
     return np.where(invalid, np.nan, values)
 
 
-def intensity_scale(cloud: PointCloud) -> IntensityScale:
-    """The scale that the cloud's file or format declares for its intensities; else ``LINEAR``."""
+def intensity_scale(cloud: PointCloud, stated: str | None = None) -> IntensityScale:
+    """The scale that the user has ``stated``, or else the cloud's file or format, or ``LINEAR``."""
+    if stated is not None:
+        return scale_named(stated)
     if (name := find_field(cloud.attributes, "intensity")) is None:
         return LINEAR
     return DECIBELS if says_decibels(name) else cloud._source.intensity_scale(name) or LINEAR

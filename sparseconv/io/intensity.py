@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .errors import InputError
+
 
 class IntensityScale(NamedTuple):
     """The default is the usual one: 0 for no echo, and twice the value for twice the strength."""
@@ -28,6 +30,19 @@ LINEAR = IntensityScale()
 DECIBELS = IntensityScale(decibels=True)
 SIGNED_12_BITS = IntensityScale(zero=-2048)
 """That of Leica's PTS."""
+SCALES = {
+    "linear": LINEAR,
+    "db": DECIBELS,
+    "signed8": IntensityScale(zero=-128),
+    "signed12": SIGNED_12_BITS,
+    "signed16": IntensityScale(zero=-32768),
+}
+
+
+def scale_named(name: str) -> IntensityScale:
+    if name not in SCALES:
+        raise InputError(f"intensity must be one of {', '.join(SCALES)}, got {name!r}")
+    return SCALES[name]
 
 
 def says_decibels(text: str) -> bool:

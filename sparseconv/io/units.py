@@ -8,12 +8,16 @@ import math
 import numpy as np
 
 from .cloud import Array, PointCloud, finite_rows
-from .errors import DegreesError, InputError, UnclearUnitsError
+from .errors import DegreesError, GeocentricError, InputError, UnclearUnitsError
 from .lengths import FOOT, US_FOOT
 
 logger = logging.getLogger(__name__)
 
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": FOOT, "us-ft": US_FOOT}
+ASSUMING_METRES = "%s: no coordinate system gives its units; assuming metres for all such files"
+
+_EQUATORIAL_RADIUS, _POLAR_RADIUS = 6_378_137.0, 6_356_752.3
+_ABOVE_ALL_LAND = 15_000.0
 
 
 def declares_units(cloud: PointCloud) -> bool:
@@ -22,6 +26,20 @@ def declares_units(cloud: PointCloud) -> bool:
         return cloud._source.metres_per_unit() is not None
     except InputError:
         return False
+
+
+class UnitNotices:
+    """Lets one run say that it assumes metres once, however many files it reads."""
+
+    def __init__(self) -> None:
+        self._said = False
+
+    def name_for(self, cloud: PointCloud, units: str | None, name: str) -> str | None:
+        """The ``name`` to give ``in_metres``."""
+        if units is not None or declares_units(cloud):
+            return name
+        said, self._said = self._said, True
+        return None if said else name
 
 
 def in_metres(cloud: PointCloud, units: str | None, name: str | None) -> Array:
@@ -61,13 +79,25 @@ def metres_per_unit(cloud: PointCloud, units: str | None, name: str | None) -> A
         )
     else:
         if name:
-            logger.warning("%s: no coordinate system gives its units; assuming metres", name)
+            logger.warning(ASSUMING_METRES, name)
         horizontal = vertical = 1.0
-    return np.array([horizontal, horizontal, vertical])
+    factors = np.array([horizontal, horizontal, vertical])
+    if _looks_geocentric(cloud.xyz[:: 1 + len(cloud) // 1000] * factors):
+        raise GeocentricError
+    return factors
 
 
 def within_degrees(xyz: Array) -> bool:
     return not (np.abs(xyz[finite_rows(xyz), :2]) > (360, 90)).any()
+
+
+def _looks_geocentric(xyz: Array) -> bool:
+    """Map coordinates can lie an Earth's radius from their origin too, but with no such z."""
+    if not len(xyz := xyz[finite_rows(xyz)]):
+        return False
+    x, y, z = np.quantile(xyz, 0.5, axis=0, method="nearest")
+    radii = math.hypot(x / _EQUATORIAL_RADIUS, y / _EQUATORIAL_RADIUS, z / _POLAR_RADIUS)
+    return bool(abs(radii - 1) * _POLAR_RADIUS < _ABOVE_ALL_LAND < abs(z))
 
 
 def _looks_like_degrees(xyz: Array) -> bool:

@@ -207,3 +207,13 @@ def test_intensities_have_the_scale_that_their_file_declares(tmp_path, name, tex
     for cloud in (read(path), open_scan(path, Hints(), 1).head, read(tmp_path / "b.ply")):
         attributes = with_linear_intensity(read(path).attributes, intensity_scale(cloud))
         assert_allclose(attributes["intensity"], linear)
+
+
+@pytest.mark.parametrize("units", [None, "m"])
+def test_geocentric_numbers_are_refused_without_a_system_to_say_so(units):
+    to_earth = pyproj.Transformer.from_crs(4979, 4978)
+    for place in np.random.default_rng(0).uniform([-90, -180, -400], [90, 180, 8000], (50, 3)):
+        with pytest.raises(ValueError, match="geocentric"):
+            in_metres(PointCloud(XYZ % 50 + to_earth.transform(*place)), units, None)
+    # This place in Sweden is, in UTM, an Earth's radius from the origin.
+    in_metres(PointCloud(XYZ % 50 + [500_000, 6_358_000, 300]), units, None)
