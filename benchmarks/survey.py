@@ -66,7 +66,7 @@ def timed(args: argparse.Namespace, scan: Path, out: Path) -> tuple[float, float
         Classifier.probabilities = guess
     segmenter = sc.segmentation.load(args.run, args.device)
     start = time.perf_counter()
-    sc.segmentation.label_scans(segmenter, scan, out, units="m", memory=args.memory)
+    sc.segmentation.label_scans(segmenter, scan, out, units="m", memory=args.memory, overwrite=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return time.perf_counter() - start, peak, str(segmenter.device)
 
@@ -89,7 +89,7 @@ def agreement(args: argparse.Namespace, folder: Path, points: int) -> None:
     las = laspy.read(scene)
 
     def labels(scans: Path, units: str = "m", memory: float = args.memory) -> np.ndarray:
-        options = {"units": units, "memory": memory, "keep": ()}
+        options = {"units": units, "memory": memory, "keep": (), "overwrite": True}
         outputs = sc.segmentation.label_scans(segmenter, scans, folder / "out", **options)
         return np.concatenate([laspy.read(path).classification for path in outputs.values()])
 

@@ -52,7 +52,7 @@ class LabelledFiles(StoredScenes):
     def __getitem__(self, index: int) -> Scene:
         path = self.paths[index]
         cloud = read_labelled(path, self._hints)
-        field = find_labels(cloud.attributes, self._label_field) or ""
+        field = _filled_labels(cloud.attributes, self._label_field) or ""
         with naming(path):
             codes = pop_codes(cloud.attributes, self._label_field)
             xyz = in_metres(

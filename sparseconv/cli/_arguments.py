@@ -8,17 +8,38 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sparseconv.datasets import Classes
 from sparseconv.datasets._splits import Published
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import naming
+from sparseconv.io.intensity import SCALES
 from sparseconv.io.units import UNITS
+from sparseconv.segmentation import Segmenter, load
+from sparseconv.segmentation.model.checks import Conventions
+from sparseconv.segmentation.model.orientation import UP_AXES
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "run", type=path, metavar="RUN", help="a run's folder, or the model.safetensors in it"
     )
+    parser.add_argument(
+        "--without",
+        type=names,
+        default=[],
+        metavar="LIST",
+        help="features that the model takes and the scans lack, as in returns,brightness",
+    )
+
+
+def segmenter(args: argparse.Namespace, device: str | torch.device | None) -> Segmenter:
+    return load(args.run, device).without(*args.without)
+
+
+def add_overwrite(parser: argparse.ArgumentParser, about: str) -> None:
+    parser.add_argument("--overwrite", action="store_true", help=about)
 
 
 def add_data(parser: argparse.ArgumentParser, usual_split: str) -> None:
@@ -33,6 +54,11 @@ def add_data(parser: argparse.ArgumentParser, usual_split: str) -> None:
         "--split",
         choices=Published.splits,
         help=f"the part of a published dataset to take (default: {usual_split})",
+    )
+    parser.add_argument(
+        "--accept-predictions",
+        action="store_true",
+        help="take labels that `segment` wrote, and that nobody has corrected, for the truth",
     )
 
 
@@ -55,17 +81,37 @@ def hints(args: argparse.Namespace) -> Hints:
 
 def reading(args: argparse.Namespace, label_field: str) -> dict[str, Any]:
     """The options of ``LabelledFiles``."""
-    return {"label_field": label_field, "units": args.units, **asdict(hints(args))}
+    stated = {"units": args.units, "intensity": args.intensity}
+    return {"label_field": label_field, **stated, **asdict(hints(args))}
+
+
+def conventions(args: argparse.Namespace) -> Conventions:
+    return Conventions(args.units, args.up, args.intensity)
+
+
+def add_up(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--up",
+        choices=UP_AXES,
+        metavar="AXIS",
+        help=f"the axis that points up: x, y, z, -x, -y, -z or none (default: {default})",
+    )
 
 
 def add_shared(parser: argparse.ArgumentParser, *, label_field: str | None, about: str) -> None:
-    """``--device``, ``--units``, the hints, and ``--label-field`` with its default and its help."""
+    """``--device``, conventions, hints, and ``--label-field`` with its default and its help."""
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     parser.add_argument("--label-field", default=label_field, metavar="NAME", help=about)
     parser.add_argument(
         "--units",
         choices=list(UNITS),
         help="the files' units (default: from their coordinate system, or else metres)",
+    )
+    add_up(parser, "as the model was trained; for a new one, z")
+    parser.add_argument(
+        "--intensity",
+        choices=list(SCALES),
+        help="the scale of the files' intensities (default: as they declare, or else linear)",
     )
     add_hints(parser)
 
@@ -106,6 +152,12 @@ def count(text: str) -> int:
     if whole_number(text) == 0:
         raise argparse.ArgumentTypeError("expected at least 1, got 0")
     return int(text)
+
+
+def share(text: str) -> float:
+    if text != "0" and positive(text) > 1:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, got {text!r}")
+    return float(text)
 
 
 def positive(text: str) -> float:

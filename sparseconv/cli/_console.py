@@ -8,6 +8,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from sparseconv.io.units import ASSUMING_METRES
+
 
 class ConsoleHandler(logging.Handler):
     """Prints the library's log without tearing a progress bar, and each notice once."""
@@ -18,10 +20,11 @@ class ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
+        key = ASSUMING_METRES if record.msg == ASSUMING_METRES else message
         if record.levelno < logging.WARNING:
             say(message)
-        elif message not in self._noticed:
-            self._noticed.add(message)
+        elif key not in self._noticed:
+            self._noticed.add(key)
             _write(f"sparseconv: note: {message}", sys.stderr)
 
 

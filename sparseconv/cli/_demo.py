@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,10 @@ from sparseconv.io.files import atomic_write
 from sparseconv.models import Variant
 from sparseconv.segmentation import load
 from sparseconv.segmentation.device import resolve_device
-from sparseconv.segmentation.labelling.one_file import Settings, label_file
+from sparseconv.segmentation.labelling.journal import Journal, Origin, not_replaced
+from sparseconv.segmentation.labelling.one_file import label_file
+from sparseconv.segmentation.labelling.settings import Settings
+from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.file import MODEL_NAME
 from sparseconv.segmentation.report.metrics import Scores, confusion
 from sparseconv.segmentation.report.picture import class_color, save_picture
@@ -43,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the folder for the clouds, the picture and the model (default: %(default)s)",
     )
+    arguments.add_overwrite(parser, "replace files in DIR that are not the demo's own")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,18 +56,25 @@ def run(args: argparse.Namespace) -> int:
     truth, labelled = args.out / "street_truth.laz", args.out / "street_labelled.laz"
     picture, model = args.out / "street.png", args.out / "street_model" / MODEL_NAME
     model.parent.mkdir(parents=True, exist_ok=True)
+    journal = Journal(args.out)
+    for path in (truth, labelled, picture, model):
+        if not args.overwrite and os.path.lexists(path) and journal.origin(path) != Origin():
+            raise not_replaced(path, "it is not the demo's")
+    writing = partial(journal.writing, origin=Origin(), inputs=[])
 
     say(f"generating {len(_TRAINING_STREETS)} labelled streets")
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch), resume=False)
         train(_TRAINING_STREETS, folder, _OPTIONS, device, recipe=_RECIPE, budget=_BUDGET)
-        with atomic_write(model) as stream:
+        with writing(model), atomic_write(model) as stream:
             stream.write(folder.model.read_bytes())
 
     street = _NEW_STREET[0]
     say(f"labelling a new street of {len(street.xyz):,} points")
-    write(truth, PointCloud(street.xyz, {**street.attributes, "classification": street.codes}))
-    label_file(load(model, device), truth, labelled, Settings(units="m"))
+    with writing(truth):
+        write(truth, PointCloud(street.xyz, {**street.attributes, "classification": street.codes}))
+    settings = Settings(conventions=Conventions(units="m", up="z"))
+    label_file(load(model, device), truth, labelled, settings, writing=writing(labelled))
     labels = read(labelled).attributes["classification"]
     scores = Scores.of(confusion(street.codes, labels, classes), classes)
     print(f"\n{scores}\n")
@@ -75,7 +88,8 @@ def run(args: argparse.Namespace) -> int:
         name: (color, f"{scores.iou[name]:.1f}" if name in scores.iou else "")
         for name, color in zip(classes, palette, strict=True)
     }
-    save_picture(picture, street.xyz, panels, legend, point_radius=0.17)
+    with writing(picture):
+        save_picture(picture, street.xyz, panels, legend, point_radius=0.17)
     say(f"labelled cloud  {labelled}")
     say(f"picture         {picture}")
     say(f"model           {model}")

@@ -7,13 +7,12 @@ import argparse
 from tqdm import tqdm
 
 from sparseconv.datasets._collection import Collection
-from sparseconv.io.files import refuse_overwriting
-from sparseconv.segmentation import load
 from sparseconv.segmentation.model.file import model_path
 from sparseconv.segmentation.report.metrics import evaluate
 from sparseconv.segmentation.training.run_folder import write_json
 
 from . import _arguments as arguments
+from ._outputs import JSON, check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help='also write {"miou", "accuracy", "iou": {class: value}}, in per cent',
     )
+    arguments.add_overwrite(parser, "replace a FILE that is not an earlier report")
     arguments.add_shared(
         parser,
         label_field=None,
@@ -33,12 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    segmenter = load(args.run, args.device)
+    segmenter = arguments.segmenter(args, args.device)
     label_field = segmenter._spec.label_field if args.label_field is None else args.label_field
     files = Collection(args.data, args.split, "val", **arguments.reading(args, label_field))
     if args.json:
-        refuse_overwriting([model_path(args.run), *files.paths], [args.json])
-    scores = evaluate(segmenter, tqdm(files, "scoring", unit="scene", disable=None, leave=False))
+        check_output(args.json, JSON, [model_path(args.run), *files.paths], args.overwrite)
+    bar = tqdm(files, "scoring", unit="scene", disable=None, leave=False)
+    stated = arguments.conventions(args)
+    scores = evaluate(segmenter, bar, stated, accept_predictions=args.accept_predictions)
     print(scores)
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)

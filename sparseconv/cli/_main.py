@@ -14,6 +14,7 @@ from typing import NoReturn
 import sparseconv
 from sparseconv.io.errors import USER_ERRORS
 from sparseconv.segmentation.failures import explain, memory_errors
+from sparseconv.segmentation.model.orientation import UP_AXES
 
 from . import _demo, _evaluate, _info, _segment, _train, _view
 from ._console import ConsoleHandler, print_error
@@ -51,6 +52,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _joined_axes(words: Sequence[str]) -> list[str]:
+    """argparse would take the value of ``--up -y`` for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--up"] and word in UP_AXES:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
     """Job schedulers stop a command with this signal, which must also remove unfinished files."""
@@ -67,7 +79,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 for a failure, or 2 for wrong usage."""
     try:
-        args = _parser().parse_args(argv)
+        args = _parser().parse_args(_joined_axes(sys.argv[1:] if argv is None else argv))
     except SystemExit as stop:
         return int(stop.code or 0)
     logger, handler = logging.getLogger("sparseconv"), ConsoleHandler()

@@ -6,12 +6,10 @@ import argparse
 
 from tqdm import tqdm
 
-from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
-from sparseconv.segmentation import load
 from sparseconv.segmentation.distributed import process_group
 from sparseconv.segmentation.labelling.many_files import label_files, partition, plan_outputs
-from sparseconv.segmentation.labelling.one_file import NOISE_CODES, Settings
 from sparseconv.segmentation.labelling.segmenter import DEFAULT_MEMORY
+from sparseconv.segmentation.labelling.settings import Settings
 
 from . import _arguments as arguments
 from ._console import print_error, say
@@ -32,9 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep",
         type=arguments.codes,
-        default=NOISE_CODES,
         metavar="CODES",
-        help="classification codes to leave as they are, or none (default: 7,18, which are noise)",
+        help="classification codes to leave as they are, or none "
+        "(default: 7,18, which are noise, unless they are the model's classes)",
+    )
+    parser.add_argument(
+        "--min-confidence",
+        type=arguments.share,
+        default=0.0,
+        metavar="P",
+        help="leave points unclassified whose confidence is below this, from 0 to 1",
+    )
+    parser.add_argument(
+        "--probabilities", action="store_true", help="also write each class's probability"
+    )
+    arguments.add_overwrite(
+        parser, "replace files in DIR that are not unedited results of the same inputs"
     )
     parser.add_argument(
         "--resume",
@@ -55,20 +66,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     arguments.add_shared(
         parser,
-        label_field=DEFAULT_LABEL_FIELD,
-        about="the field to write the labels to, added if need be (default: %(default)s)",
+        label_field=None,
+        about="the field to write the labels to (default: the one the model was trained on)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = Settings(args.label_field, args.keep, args.units, arguments.hints(args), args.memory)
+    settings = Settings(
+        args.label_field,
+        args.keep,
+        arguments.conventions(args),
+        arguments.hints(args),
+        args.memory,
+        args.min_confidence,
+        args.probabilities,
+    )
     with process_group(args.device) as (world, device):
-        segmenter = load(args.run, device)
+        segmenter = arguments.segmenter(args, device)
         shares = world.run_on_main(
             lambda: partition(plan_outputs(args.inputs, args.out), world.size)
         )
         plan = shares[world.rank]
-        options = {"context": not args.no_context, "resume": args.resume}
+        options = {
+            "context": not args.no_context,
+            "resume": args.resume,
+            "overwrite": args.overwrite,
+        }
         outcomes = label_files(segmenter, plan, args.out, settings, world=world, **options)
         bar = tqdm(outcomes, "labelling", len(plan), unit="file", disable=None, leave=False)
         failed = False

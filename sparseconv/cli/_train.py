@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import logging
 from dataclasses import fields
-from os.path import realpath
 from typing import Any
 
 import torch
@@ -21,8 +20,6 @@ from sparseconv.segmentation.training.train import Options, train
 
 from . import _arguments as arguments
 from ._console import say
-
-logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="DATA",
         help="score these scans ten times along the way, and keep the model that does best "
-        "(default: blocks that are held out of DATA)",
+        "(default: score blocks that are held out of DATA, and keep the last model)",
     )
     start = parser.add_mutually_exclusive_group()
     start.add_argument(
@@ -102,15 +99,10 @@ def _train(args: argparse.Namespace, world: World, device: torch.device) -> None
     reading = arguments.reading(args, args.label_field)
     scenes = Collection(args.data, args.split, "train", **reading)
     validation = Collection(args.val or [], None, "val", **reading)
-    if shared := set(map(realpath, scenes.paths)) & set(map(realpath, validation.paths)):
-        logger.warning(
-            "%d of the %d --val scans are also trained on, so the scores will flatter the model",
-            len(shared),
-            len(validation),
-        )
     classes = args.classes or scenes.standard_classes()
     las_codes = not classes and scenes.has_las_codes()
     chosen: dict[str, Any] = {**vars(args), "classes": classes, "las_codes": las_codes}
+    chosen["conventions"] = arguments.conventions(args)
     options = Options(**{field.name: chosen[field.name] for field in fields(Options)})
     scores = train(scenes, folder, options, device, validation=validation, world=world)
     if world.is_main:

@@ -20,7 +20,6 @@ from sparseconv.io import PointCloud
 from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.errors import InputError, MissingExtraError, naming
 from sparseconv.io.fields import find_field
-from sparseconv.io.files import refuse_overwriting
 from sparseconv.io.open3d import import_open3d
 from sparseconv.io.pieces import rows_of
 from sparseconv.segmentation.report.colouring import (
@@ -35,6 +34,7 @@ from sparseconv.segmentation.training.recipe import LAS_NAMES
 
 from . import _arguments as arguments
 from ._console import say
+from ._outputs import PNG, check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,12 +66,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="colour by error, against this field of --truth or else of the scan itself",
     )
+    arguments.add_overwrite(parser, "let --png replace a file that is not a picture")
     arguments.add_hints(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.png:
-        refuse_overwriting([path for path in (args.file, args.truth) if path], [args.png])
+        check_output(args.png, PNG, filter(None, [args.file, args.truth]), args.overwrite)
     else:
         try:
             import_open3d()

@@ -31,15 +31,17 @@ def declares_units(cloud: PointCloud) -> bool:
 class UnitNotices:
     """Lets one run say that it assumes metres once, however many files it reads."""
 
-    def __init__(self) -> None:
-        self._said = False
+    def __init__(self, *, deferred: bool = False) -> None:
+        self._deferred = deferred
+        self.first: str | None = None
+        """The first such file. If the notice is ``deferred``, giving it is left to the caller."""
 
     def name_for(self, cloud: PointCloud, units: str | None, name: str) -> str | None:
         """The ``name`` to give ``in_metres``."""
         if units is not None or declares_units(cloud):
             return name
-        said, self._said = self._said, True
-        return None if said else name
+        silent, self.first = self._deferred or self.first is not None, self.first or name
+        return None if silent else name
 
 
 def in_metres(cloud: PointCloud, units: str | None, name: str | None) -> Array:

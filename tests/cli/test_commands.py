@@ -50,14 +50,6 @@ def test_train_passes_its_flags_on(tmp_path, cli, write_street):
     assert "class_300" in cli("evaluate", run, scan).out
 
 
-def test_validation_scans_inside_the_training_folder_get_a_notice(tmp_path, cli, write_street):
-    first, held = (write_street(tmp_path / "data" / name) for name in ("a.las", "held/b.las"))
-    flags = ["--val", held.parent, "--minutes", 1e-6, "--device", "cpu"]
-    assert not cli("train", first, "--out", tmp_path / "a", *flags).err
-    notice = cli("train", first.parent, "--out", tmp_path / "b", *flags).err
-    assert "1 of the 1 --val scans are also trained on" in notice
-
-
 def test_train_refuses_an_existing_run(tmp_path, refusal, trained):
     before = (trained.run / "model.safetensors").read_bytes()
     assert "already exists" in refusal("train", trained.data, "--out", trained.run)

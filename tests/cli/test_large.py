@@ -26,23 +26,22 @@ def avenue(streets):
 
 @pytest.fixture
 def tile_sizes(monkeypatch):
-    sizes, classify = [], Classifier.classify
+    sizes, label_tile = [], TiledScan._label_tile
 
-    def counted(self, points, *rest):
-        sizes.append(len(points))
-        return classify(self, points, *rest)
+    def counted(self, tile, *rest):
+        sizes.append(tile.runs["count"].sum())
+        return label_tile(self, tile, *rest)
 
-    monkeypatch.setattr(Classifier, "classify", counted)
+    monkeypatch.setattr(TiledScan, "_label_tile", counted)
     return sizes
 
 
 @pytest.mark.parametrize("name", ["a.laz", "a.ply"])
 def test_tiles_leave_no_seams_and_keep_the_order(tmp_path, trained, tile_sizes, name):
     xyz, segmenter = avenue(12), load(trained.run)
-    labels, confidence = segmenter.predict(xyz)
     fields = {"serial": np.arange(len(xyz), dtype="u4"), "classification": np.ones(len(xyz), "u1")}
-    fields["classification"][::1000] = labels[::1000] = 7
-    confidence[::1000] = 0
+    fields["classification"][::1000] = 7
+    labels, confidence = segmenter.predict(xyz, fields)
     write(tmp_path / name, PointCloud(xyz, fields))
     tile_sizes.clear()
     label_scans(segmenter, tmp_path / name, tmp_path / "out", units="m", memory=0.002)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from sparseconv.io import PointCloud, read, write
 from sparseconv.segmentation import load
 from sparseconv.segmentation.model.classifier import Classifier
 
@@ -67,11 +68,17 @@ def test_another_label_field_and_an_earlier_confidence(tmp_path, cli, trained, w
     scan = write_street(tmp_path / "a.las", confidence=np.uint8(200))
     cli("segment", trained.run, scan, "--out", tmp_path / "out", "--label-field", "guess")
     after = laspy.read(tmp_path / "out/a.las")
-    assert sorted(after.point_format.extra_dimension_names) == ["confidence", "guess"]
+    assert sorted(after.point_format.extra_dimension_names) == [
+        "confidence",
+        "confidence_2",
+        "guess",
+    ]
     assert_array_equal(after.classification, laspy.read(scan).classification)
     assert set(after.guess) == {11, 5, 6}
-    assert ((after.confidence >= 1 / 3) & (after.confidence <= 1)).all()
-    assert "100.0" in cli("evaluate", trained.run, tmp_path / "out", "--label-field", "guess").out
+    assert set(after.confidence) == {200}
+    assert ((after.confidence_2 >= 1 / 3) & (after.confidence_2 <= 1)).all()
+    flags = ["--label-field", "guess", "--accept-predictions"]
+    assert "100.0" in cli("evaluate", trained.run, tmp_path / "out", *flags).out
 
 
 def test_feet_get_the_same_labels_and_stay_feet(tmp_path, cli, trained, write_street):
@@ -126,12 +133,20 @@ def test_one_bad_file_does_not_stop_the_rest(tmp_path, refusal, trained):
     assert sorted(path.name for path in (tmp_path / "o").glob("[!.]*")) == ["a.laz", "empty.las"]
 
 
-def test_a_feature_that_a_las_file_leaves_at_zero_gets_a_notice(tmp_path, cli, write_street):
-    grey = write_street(tmp_path / "grey.las", point_format=7)
-    red = write_street(tmp_path / "red.las", point_format=7, red=[0, 200])
-    flags = ["--features", "height,color,user_data", "--minutes", 1e-6, "--device", "cpu"]
-    (notice,) = cli("train", grey, "--out", tmp_path / "a", *flags).err.splitlines()
-    assert "'color' is 0 throughout the data" in notice
-    assert not cli("train", red, grey, "--out", tmp_path / "b", *flags).err
-    (notice,) = cli("segment", tmp_path / "b", grey, red, "--out", tmp_path / "o").err.splitlines()
-    assert "grey.las: the model takes the feature 'color', but the scan has only 0" in notice
+@pytest.mark.parametrize(
+    ("name", "flags", "unsure"),
+    [("a.las", [], 1), ("a.las", ["--label-field", "guess"], -1), ("a.csv", [], 1)],
+)
+def test_probabilities_and_a_least_confidence(tmp_path, cli, trained, name, flags, unsure):
+    write(tmp_path / name, PointCloud(xyz := read(trained.data / "a.laz").xyz))
+    labels, confidence = load(trained.run).predict(xyz)
+    least = float(np.median(confidence)) + 1e-7
+    options = ["--out", tmp_path / "out", "--probabilities", "--min-confidence", least, *flags]
+    cli("segment", trained.run, tmp_path / name, *options)
+    after = read(tmp_path / "out" / name).attributes
+    expected = np.where(confidence < least, unsure, labels)
+    assert np.mean(after[flags[-1] if flags else "classification"] == expected) > 0.999
+    table = np.stack([after[f"probability_{code}"] for code in (11, 5, 6)])
+    assert_allclose(table.sum(axis=0), 1, atol=1e-5)
+    assert_allclose(table.max(axis=0), confidence, atol=1e-4)
+    assert np.mean(np.array([11, 5, 6])[table.argmax(axis=0)] == labels) > 0.999

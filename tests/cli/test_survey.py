@@ -73,7 +73,7 @@ def test_resume_skips_what_the_same_model_made_of_the_same_input(tmp_path, cli, 
     (out / "c.ply").write_text("cut short")
     with open(out / ".sparseconv-journal", "a") as journal:
         journal.write('\n["b.l')
-    assert labelled() == "ac"
+    assert labelled("--overwrite") == "ac"
     write(survey / "d.npz", PointCloud(XYZ[QUARTERS["d.npz"]][1:]))
     assert labelled() == "abcd"
     assert labelled("--keep", "9") == "abcd"
@@ -92,9 +92,8 @@ def test_a_full_disk_leaves_no_part_of_a_file(tmp_path, refusal, trained, survey
     (tmp_path / "out").mkdir()
     for name in QUARTERS:
         (tmp_path / "out" / name).write_text("earlier")
-        line = refusal(
-            "segment", trained.run, survey / name, "--out", tmp_path / "out", "--units", "m"
-        )
+        flags = ["--out", tmp_path / "out", "--units", "m", "--overwrite"]
+        line = refusal("segment", trained.run, survey / name, *flags)
         assert f"{name}: No space left" in line or "is the disk full" in line
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["earlier"] * 4
 

@@ -7,8 +7,9 @@ from scipy import ndimage
 from sparseconv.datasets import Scene
 from sparseconv.segmentation.model import features as _features
 from sparseconv.segmentation.model import rasters
-from sparseconv.segmentation.model.features import Feature, choose_features, finite_points
+from sparseconv.segmentation.model.features import Feature, finite_points
 from sparseconv.segmentation.model.rasters import RADII
+from sparseconv.segmentation.training.feature_choice import choose_features
 from sparseconv.segmentation.training.recipe import (
     choose_classes,
     choose_voxel_size,
@@ -116,6 +117,6 @@ def test_the_voxel_size_follows_the_density(density, size):
 
 
 def test_default_classes_leave_out_noise_only_in_las_codes():
-    scenes = [scene(plane(3, 1), codes=[-1, 0, 2, 7, 64])]
-    assert str(choose_classes(scenes, las_codes=True)) == "ground=2,class_64=64"
-    assert list(choose_classes(scenes, las_codes=False).values()) == [(0,), (2,), (7,), (64,)]
+    counts = dict.fromkeys([64, -1, 0, 2, 7], 1)
+    assert str(choose_classes(counts, las_codes=True)) == "ground=2,class_64=64"
+    assert list(choose_classes(counts, las_codes=False).values()) == [(0,), (2,), (7,), (64,)]

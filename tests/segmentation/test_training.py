@@ -3,6 +3,7 @@ import tracemalloc
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from safetensors.torch import load_file
 from sparseconv.datasets import Classes, StreetScenes
 from sparseconv.models import Variant
 from sparseconv.segmentation import load, storage
-from sparseconv.segmentation.model.file import ModelSpec
+from sparseconv.segmentation.model.features import Feature
+from sparseconv.segmentation.model.file import ModelSpec, load_model
 from sparseconv.segmentation.report.metrics import evaluate
 from sparseconv.segmentation.training import loop
 from sparseconv.segmentation.training.data import TrainingData
@@ -21,6 +23,7 @@ from sparseconv.segmentation.training.recipe import Recipe
 from sparseconv.segmentation.training.run_folder import RunFolder
 from sparseconv.segmentation.training.train import Options, train
 from sparseconv.segmentation.training.trainer import Trainer
+from sparseconv.segmentation.training.transfer import transfer
 
 STREETS = list(StreetScenes(2, length=24, density=3))
 UNSEEN = list(StreetScenes(1, seed=1, length=24, density=3))
@@ -95,7 +98,7 @@ def test_resuming_refuses_other_data_or_options(tmp_path):
 def test_validation_keeps_the_best_model_not_the_last(tmp_path):
     # With two labels swapped, the score falls as the model learns.
     street = UNSEEN[0]
-    swapped = [replace(street, codes=np.where(street.codes == 6, 2, 6))]
+    swapped = [replace(street, codes=np.select([street.codes == 6, street.codes == 5], [2, 5], 6))]
     fit(tmp_path, steps=20, validation=swapped)
     log = [entry["validation"]["miou"] for entry in log_of(tmp_path) if "validation" in entry]
     assert len(log) == 10
@@ -168,3 +171,31 @@ def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 40 * STREETS[0].xyz.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_init_adds_and_drops_features_without_changing_the_rest(version):
+    old_spec, old = load_model(Path(__file__).parent / f"data/format_{version}.safetensors")
+    first, dropped, *rest = old_spec.features
+    spec = replace(old_spec, features=(Feature("smell", 0, 1), *rest, first))
+    transfer(old_spec, old, spec, new := spec.build())
+
+    generator = torch.Generator().manual_seed(0)
+    places = 9 * torch.rand(500, 3, generator=generator, dtype=torch.float64)
+    every = {*old_spec.features, *spec.features}
+    values = {f: torch.randn(500, f.kind.channels, generator=generator) for f in every}
+    values[dropped].zero_()
+
+    def logits(network, features):
+        return network.eval()(
+            places, torch.cat([torch.ones(500, 1), *map(values.get, features)], 1)
+        )
+
+    expected = logits(old, old_spec.features)
+    torch.testing.assert_close(logits(new, spec.features), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_init_takes_other_features(tmp_path):
+    fit(tmp_path / "old", options=replace(OPTIONS, features=["height"]))
+    fit(tmp_path / "new", options=Options(init=tmp_path / "old", features=["intensity"]))
+    assert load(tmp_path / "new").features == ("intensity",)

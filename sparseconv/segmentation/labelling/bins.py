@@ -93,6 +93,17 @@ def contiguous_runs(runs: Array) -> Iterator[tuple[int, int, slice]]:
     return zip(arrays[firsts].tolist(), starts[firsts].tolist(), places, strict=True)
 
 
+def split_runs(runs: Array, limit: int) -> list[Array]:
+    """``runs`` in groups of ``limit`` points, and the rest. Runs are cut where a group ends."""
+    ends = runs["count"].cumsum()
+    edges = np.union1d(np.arange(0, ends[-1], limit), ends)
+    whole = np.searchsorted(ends, edges[:-1], side="right")
+    parts = runs[whole]
+    parts["start"] += edges[:-1] - (ends[whole] - parts["count"])
+    parts["count"] = np.diff(edges)
+    return np.split(parts, np.flatnonzero(edges[:-1] % limit == 0)[1:])
+
+
 def plan_tiles(runs: Array, wanted: Array, margin: int, limit: int) -> Iterator[Box]:
     """Boxes that share out the ``wanted`` runs, each with at most ``limit`` points in its margin.
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from os.path import realpath
 from pathlib import Path
@@ -12,24 +13,27 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
-from sparseconv.io.cloud import Array
+from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import USER_ERRORS, InputError
-from sparseconv.io.files import PathLike, refuse_overwriting, remove_partial
-from sparseconv.io.formats import LAS_SUFFIXES, find, read_extent, writable_name
-from sparseconv.io.units import in_metres, metres_per_unit
+from sparseconv.io.files import PathLike, refuse_overwriting
+from sparseconv.io.formats import find, writable_name
+from sparseconv.io.units import ASSUMING_METRES, UnitNotices
 from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
 from sparseconv.segmentation.failures import explain, memory_errors
+from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.file import digest
 from sparseconv.segmentation.storage import nearest_existing
 
 from .context import Context
-from .journal import Journal, versions
-from .one_file import NOISE_CODES, Settings, label_file, read_points
+from .journal import Journal, Origin, Version, not_replaced, remove_leftovers, versions
+from .one_file import label_file, read_points
 from .segmenter import DEFAULT_MEMORY, Segmenter
-from .survey import Survey, bounds_without_strays
+from .settings import Settings
+from .survey import Survey, find_survey
 from .tiled_scan import reach
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def plan_outputs(inputs: Iterable[PathLike], out: Path) -> dict[Path, Path]:
         raise InputError(f"{nearest} is not writable; choose another output folder")
     plan = {source: out / writable_name(name) for source, name in find(inputs).items()}
     # Where ``out`` is inside an input folder, what an earlier run made of these files is not input.
-    made = set(map(realpath, Journal(out, None).outputs() & set(plan.values())))
+    made = set(map(realpath, Journal(out).outputs() & set(plan.values())))
     plan = {s: t for s, t in plan.items() if realpath(s) not in made or realpath(s) == realpath(t)}
     sources: dict[Path, Path] = {}
     for source, target in plan.items():
@@ -82,67 +86,75 @@ def label_files(
     *,
     context: bool,
     resume: bool,
+    overwrite: bool,
     world: World = SINGLE_PROCESS,
 ) -> Iterator[Outcome]:
     """Label ``plan``, which is this process's share. A file that fails does not stop the rest."""
 
     def read(path: Path) -> Iterator[Tensor]:
-        pieces = read_points(segmenter, settings.open(path), settings.units, None)
-        return (points for _, points, _ in pieces)
+        return (points for _, points, _ in read_points(segmenter, settings.open(path), settings))
 
-    sources = list(plan)
-    several = context and sum(world.all_gather(len(plan))) > 1
-    bounds = _survey_bounds(sources, settings, world) if several else {}
-    survey = Survey(bounds, reach(segmenter._classifier))
-    recorded = asdict(settings) | {"keep": sorted(settings.keep), "memory": None}
+    @contextmanager
+    def writing(
+        target: Path, origin: Origin, inputs: list[Version], seen: list[Version]
+    ) -> Iterator[None]:
+        with journal.writing(target, origin, inputs):
+            if not overwrite and versions([target]) != seen:
+                raise not_replaced(target, "something else has written it meanwhile")
+            yield
+
+    def label(source: Path, target: Path, inputs: list[Version]) -> int:
+        origin, seen = Origin.of(source), versions([target])
+        if not overwrite and os.path.lexists(target):
+            _require_same_input(journal.origin(target), origin, source, target, settings)
+        guard = writing(target, origin, inputs, seen)
+        with memory_errors():
+            around = adjacent.around(source)
+            return label_file(segmenter, source, target, settings, around, notices, guard)
+
+    sources, notices = list(plan), UnitNotices(deferred=world.size > 1)
+    up, survey = settings.conventions.up_for(segmenter._spec), Survey({}, 0)
+    if context and sum(world.all_gather(len(plan))) > 1:
+        survey = find_survey(sources, settings, up, reach(segmenter._classifier), world)
+    keep = None if settings.keep is None else sorted(settings.keep)
+    recorded = asdict(settings) | {"keep": keep, "memory": None}
     weights = digest(segmenter._classifier.network.state_dict())
     journal = Journal(out, [weights, segmenter._spec.to_metadata(), recorded])
-    remove_partial(plan.values())
+    remove_leftovers(plan.values())
     with closing(Context(survey, sources, read, out, segmenter.device)) as adjacent:
         for source, target in plan.items():
             inputs = versions([source, *survey.neighbours(source)])
             try:
-                count = None
-                if not (resume and journal.has(target, inputs)):
-                    with memory_errors():
-                        around = adjacent.around(source)
-                        count = label_file(segmenter, source, target, settings, around)
-                    journal.add(target, inputs)
-                outcome = Outcome(source, target, count)
+                done = resume and journal.has(target, inputs)
+                outcome = Outcome(source, target, None if done else label(source, target, inputs))
             except USER_ERRORS as error:
                 cause = explain(error)
                 named = cause.startswith((f"{source}: ", f"{target}: "))
                 outcome = Outcome(source, target, failure=cause if named else f"{source}: {cause}")
             adjacent.finish(source)
             yield outcome
+    assumed = [name for name in world.all_gather(notices.first) if name]
+    if assumed and world.size > 1 and world.is_main:
+        logger.warning(ASSUMING_METRES, assumed[0])
 
 
-def _survey_bounds(sources: list[Path], settings: Settings, world: World) -> dict[Path, Array]:
-    """Where every process's files lie, in metres."""
+def _require_same_input(
+    earlier: Origin, origin: Origin, source: Path, target: Path, settings: Settings
+) -> None:
+    """An input that was edited is still the same. Another scan that has taken its place is not."""
 
-    def declared(path: Path) -> Array:
-        if path.suffix.lower() not in LAS_SUFFIXES:
-            return measured(path)
-        return in_metres(read_extent(path), settings.units, None)[:, :2]
+    def first_points(path: Path, hints: Hints) -> Array:
+        xyz = next(iter(Settings(hints=hints, memory=settings.memory).open(path).pieces(()))).xyz
+        return np.unique(np.ascontiguousarray(xyz[finite_rows(xyz)]).view("V24"))
 
-    def measured(path: Path) -> Array:
-        scan = settings.open(path)
-        corners = bounds_without_strays(piece.xyz for piece in scan.pieces(needed=()))
-        return corners * metres_per_unit(scan.head, settings.units, None)[:2]
-
-    def gathered(find_bounds: Callable[[Path], Array], paths: list[Path]) -> dict[Path, Array]:
-        own = {}
-        for path in paths:
-            with suppress(*USER_ERRORS):  # a bad file is reported when its own turn comes
-                if len(corners := find_bounds(path)) and np.isfinite(corners).all():
-                    own[path] = corners
-        return {path: corners for part in world.all_gather(own) for path, corners in part.items()}
-
-    bounds = gathered(declared, sources)
-    # One stray point is enough to make a header claim the ground of other files.
-    survey = Survey(bounds, 0)
-    doubtful = [p for p in sources if p.suffix.lower() in LAS_SUFFIXES and survey.overlaps(p)]
-    return bounds | gathered(measured, doubtful)
+    if earlier.content == origin.content:
+        return
+    if earlier.place == origin.place:
+        now, then = first_points(source, settings.hints), first_points(target, Hints())
+        shared = len(np.intersect1d(now, then, assume_unique=True))
+        if not len(then) or 2 * shared > min(len(now), len(then)):
+            return
+    raise not_replaced(target, f"it is the result of another scan than {source}")
 
 
 def label_scans(
@@ -150,13 +162,18 @@ def label_scans(
     inputs: PathLike | Iterable[PathLike],
     out: PathLike,
     *,
-    label_field: str = DEFAULT_LABEL_FIELD,
-    keep: Collection[int] = NOISE_CODES,
+    label_field: str | None = None,
+    keep: Collection[int] | None = None,
     units: str | None = None,
+    up: str | None = None,
+    intensity: str | None = None,
     columns: Sequence[str] | None = None,
     decimal: str | None = None,
     context: bool = True,
     resume: bool = False,
+    overwrite: bool = False,
+    min_confidence: float = 0.0,
+    probabilities: bool = False,
     memory: float = DEFAULT_MEMORY,
 ) -> dict[Path, Path]:
     """What ``sparseconv segment`` does; returns each input file's output.
@@ -167,10 +184,13 @@ def label_scans(
         raise TypeError(f"label_scans: expected a Segmenter, got {type(segmenter).__name__}")
     if isinstance(keep, str):
         raise TypeError(f"label_scans: keep takes whole numbers, as in (7, 18), got {keep!r}")
-    codes = [int(code) for code in keep]
-    settings = Settings(label_field, codes, units, Hints(columns, decimal), memory)
+    codes = None if keep is None else [int(code) for code in keep]
+    stated, hints = Conventions(units, up, intensity), Hints(columns, decimal)
+    settings = Settings(label_field, codes, stated, hints, memory, min_confidence, probabilities)
     plan = plan_outputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, Path(out))
-    outcomes = label_files(segmenter, plan, Path(out), settings, context=context, resume=resume)
+    outcomes = label_files(
+        segmenter, plan, Path(out), settings, context=context, resume=resume, overwrite=overwrite
+    )
     if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
         raise InputError("\n".join([f"{len(failures)} of {len(plan)} files failed:", *failures]))
     return plan

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparseconv.io.cloud import Array, finite_rows
+from sparseconv.io.errors import USER_ERRORS
+from sparseconv.io.formats import LAS_SUFFIXES, read_extent
+from sparseconv.io.units import in_metres, metres_per_unit, scaled
+from sparseconv.segmentation.distributed import World
+from sparseconv.segmentation.model.orientation import upright
+from sparseconv.segmentation.model.profile import is_on_a_map
+
+from .seams import Seam, continuous, occupied_cells
+from .settings import Settings
+
+T = TypeVar("T")
 
 # Tiles of one survey share at most a narrow strip. Files that share more are other flights over the
 # same place, or rooms and sweeps that each have their own origin.
@@ -17,10 +31,22 @@ _MAX_SHARED_AREA = 0.25
 
 
 class Survey:
-    """Files by their ``bounds``: the least and greatest x and y, [2, 2], in metres."""
+    """Files by their ``bounds``: the least and greatest x and y, [2, 2], in metres.
 
-    def __init__(self, bounds: Mapping[Path, Array], reach: float) -> None:
+    Files in local coordinates belong together only as far as a chain of ``joined`` pairs says so.
+    """
+
+    def __init__(
+        self, bounds: Mapping[Path, Array], reach: float, joined: Iterable[tuple[Path, Path]] = ()
+    ) -> None:
         self._bounds, self._reach = bounds, reach
+        mapped = {path for path, box in bounds.items() if is_on_a_map(box)}
+        self._groups = {path: mapped if path in mapped else {path} for path in bounds}
+        for pair in joined:
+            smaller, larger = sorted((self._groups[path] for path in pair), key=len)
+            if smaller is not larger:
+                larger |= smaller
+                self._groups.update(dict.fromkeys(smaller, larger))
         self._paths = list(bounds)
         self._boxes = np.array(list(bounds.values())).reshape(-1, 2, 2)
 
@@ -28,14 +54,23 @@ class Survey:
         """The files that come within reach of ``path``, and cover neither it nor each other."""
         if path not in self._bounds:
             return []
-        box = self._bounds[path]
-        near = (_shared_sides(self._boxes, box) >= -self._reach).all(axis=1)
         chosen: list[int] = []
-        for index in np.flatnonzero(near & ~_covers(self._boxes, box)).tolist():
-            repeated = _covers(self._boxes[chosen], self._boxes[index]).any()
-            if self._paths[index] != path and not repeated:
+        for index in self._near(path):
+            related = self._paths[index] in self._groups[path]
+            if related and not _covers(self._boxes[chosen], self._boxes[index]).any():
                 chosen.append(index)
         return [self._paths[index] for index in chosen]
+
+    def in_doubt(self, path: Path) -> list[Path]:
+        """The files within reach of ``path`` that are not known to belong with it."""
+        near = [self._paths[index] for index in self._near(path)] if path in self._bounds else []
+        return [other for other in near if other not in self._groups[path]]
+
+    def _near(self, path: Path) -> list[int]:
+        box = self._bounds[path]
+        near = (_shared_sides(self._boxes, box) >= -self._reach).all(axis=1)
+        indices = np.flatnonzero(near & ~_covers(self._boxes, box)).tolist()
+        return [index for index in indices if self._paths[index] != path]
 
     def overlaps(self, path: Path) -> bool:
         """Whether ``path`` and some other file cover the same ground."""
@@ -48,7 +83,60 @@ class Survey:
         return (distance > 0) & (distance <= self._reach)
 
 
-def bounds_without_strays(pieces: Iterable[Array]) -> Array:
+def find_survey(
+    sources: list[Path], settings: Settings, up: str, reach: float, world: World
+) -> Survey:
+    """Where every process's files lie, and which belong together. ``sources`` are this one's."""
+    units = settings.conventions.units
+
+    def pieces(path: Path) -> Iterator[Array]:
+        scan = settings.open(path)
+        factors = metres_per_unit(scan.head, units, None)
+        return (upright(scaled(piece.xyz, factors), up) for piece in scan.pieces(needed=()))
+
+    def declared(path: Path) -> Array:
+        if path.suffix.lower() not in LAS_SUFFIXES:
+            return measured(path)
+        return np.sort(upright(in_metres(read_extent(path), units, None), up)[:, :2], axis=0)
+
+    def measured(path: Path) -> Array:
+        return _bounds_without_strays(pieces(path))
+
+    def spacing(path: Path) -> float:
+        return math.sqrt(np.ptp(bounds[path], axis=0).prod() / max(settings.open(path).count, 1))
+
+    def seam_cells(path: Path) -> dict[Path, Array]:
+        seams = {}
+        for other in filter(spacings.__contains__, survey.in_doubt(path)):
+            wider = max(spacings[path], spacings[other])
+            if seam := Seam.between(bounds[path], bounds[other], wider):
+                seams[other] = seam
+        return occupied_cells(seams, pieces(path)) if seams else {}
+
+    def gathered(find: Callable[[Path], T], paths: list[Path]) -> dict[Path, T]:
+        own = {}
+        for path in paths:
+            with suppress(*USER_ERRORS):  # a bad file is reported when its own turn comes
+                own[path] = find(path)
+        return {path: value for part in world.all_gather(own) for path, value in part.items()}
+
+    def usable(boxes: dict[Path, Array]) -> dict[Path, Array]:
+        return {path: box for path, box in boxes.items() if len(box) and np.isfinite(box).all()}
+
+    bounds = usable(gathered(declared, sources))
+    # One stray point is enough to make a header claim the ground of other files.
+    survey = Survey(bounds, 0)
+    claiming = [p for p in sources if p.suffix.lower() in LAS_SUFFIXES and survey.overlaps(p)]
+    bounds |= usable(gathered(measured, claiming))
+    survey = Survey(bounds, reach)
+    local = list(filter(survey.in_doubt, sources))
+    spacings = gathered(spacing, local)
+    cells = gathered(seam_cells, [path for path in local if path in spacings])
+    pairs = [(a, b) for a in cells for b in cells[a] if a < b and a in cells.get(b, ())]
+    return Survey(bounds, reach, [(a, b) for a, b in pairs if continuous(cells[a][b], cells[b][a])])
+
+
+def _bounds_without_strays(pieces: Iterable[Array]) -> Array:
     """The least and greatest x and y, [2, 2], of all but stray points; [0, 2] if there are none."""
     corners = []
     for xyz in pieces:

@@ -17,10 +17,13 @@ from sparseconv.segmentation.model.features import Surroundings
 from sparseconv.segmentation.model.rasters import REACH, summarise
 from sparseconv.segmentation.storage import ArrayStore
 
-from .bins import Binned, Bins, Box, contiguous_runs, plan_tiles, sort_into_bins
+from .bins import Binned, Bins, Box, contiguous_runs, plan_tiles, sort_into_bins, split_runs
+from .dense_tile import DenseTile
 
 _BIN_VOXELS, _MARGIN_BINS = 32, 2
 _SAMPLE_POINTS = 200_000
+# However little memory there is to be, so many points or voxels are taken at once.
+_FEWEST_POINTS, _FEWEST_VOXELS = 20_000, 100_000
 
 
 def reach(classifier: Classifier) -> float:
@@ -35,11 +38,12 @@ class BinnedPiece(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    points: Tensor
-    summary: Tensor | None
     runs: Array
-    """Those that the tile labels, whose points the mask ``rows`` marks."""
-    rows: Tensor
+    wanted: Array
+    """A mask of the runs that the tile labels."""
+    points: Tensor | None
+    """Those of the runs, unless they are too many to hold."""
+    summary: Tensor | None
 
 
 class TiledScan:
@@ -49,8 +53,11 @@ class TiledScan:
     there are no seams. Rasters, which reach further, need only a summary of the points.
     """
 
-    def __init__(self, classifier: Classifier, store: ArrayStore) -> None:
-        self._classifier, self._store = classifier, store
+    def __init__(
+        self, classifier: Classifier, store: ArrayStore, probabilities: bool = False
+    ) -> None:
+        self._classifier, self._store, self._probabilities = classifier, store, probabilities
+        self._width = 2 + probabilities * len(classifier.spec.classes)
         self._bin_size = _BIN_VOXELS * classifier.spec.voxel_size
         self._points, self._summary = Bins(store), Bins(store)
         self.sample = torch.empty(0, dtype=torch.float64)
@@ -60,8 +67,6 @@ class TiledScan:
         self._pieces: list[tuple[int, int] | None] = []
         self._results: dict[int, int] = {}
         self.count = 0
-        self.area = 0
-        """The square metres that the labelled points occupy."""
 
     def prepare(self, points: Tensor) -> BinnedPiece | None:
         """Do the device's work on finite rows, as ``finite_points`` makes them; None for no rows.
@@ -84,7 +89,7 @@ class TiledScan:
             self._pieces.append(None)
             return
         number, order = self._keep(piece), piece.points.order
-        self._results[number] = self._store.add(np.zeros((len(order), 2), np.float32))
+        self._results[number] = self._store.add(np.zeros((len(order), self._width), np.float32))
         self._pieces.append((self._store.add(order), self._results[number]))
         self.count += len(order)
 
@@ -99,17 +104,18 @@ class TiledScan:
             return
         runs = self._points.runs
         boxes = plan_tiles(runs, self._are_own(runs), _MARGIN_BINS, tile_points)
-        for tile in prefetch(map(self._fetch, boxes)):
-            yield self._label_tile(tile)
+        limit = max(tile_points, _FEWEST_POINTS)
+        for tile in prefetch(self._fetch(box, limit) for box in boxes):
+            self._label_tile(tile, limit)
+            yield int(tile.runs["count"][tile.wanted].sum())
 
-    def results(self, piece: int) -> tuple[Array, Array]:
-        """The class index and the confidence of each point of a piece."""
+    def results(self, piece: int) -> Array:
+        """A row for each point of a piece, as ``as_results`` makes them."""
         if (stored := self._pieces[piece]) is None:
-            return np.zeros(0, np.int64), np.zeros(0, np.float32)
+            return np.zeros((0, self._width), np.float32)
         device = self._classifier.device
         order, values = (torch.from_numpy(self._store.read(n)).to(device) for n in stored)
-        indices, confidence = torch.empty_like(values).index_copy_(0, order.long(), values).T
-        return indices.long().cpu().numpy(), confidence.contiguous().cpu().numpy()
+        return torch.empty_like(values).index_copy_(0, order.long(), values).cpu().numpy()
 
     def _keep(self, piece: BinnedPiece) -> int:
         if piece.summary is not None:
@@ -119,7 +125,7 @@ class TiledScan:
     def _are_own(self, runs: Array) -> Array:
         return np.isin(runs["array"], list(self._results))
 
-    def _fetch(self, box: Box) -> _Tile:
+    def _fetch(self, box: Box, limit: int) -> _Tile:
         seen, summary = box.grown(_MARGIN_BINS), None
         if self._classifier.spec.uses_rasters:
             # One metre more, since a summary point stands in the middle of its cell.
@@ -127,18 +133,30 @@ class TiledScan:
             summary = self._summary.read(self._summary.within(around))
         runs = self._points.within(seen)
         wanted = box.holds(runs["bin"]) & self._are_own(runs)
-        mask = torch.from_numpy(np.repeat(wanted, runs["count"]))
-        return _Tile(self._points.read(runs), summary, runs[wanted], mask)
+        points = self._points.read(runs) if runs["count"].sum() <= limit else None
+        return _Tile(runs, wanted, points, summary)
 
-    def _label_tile(self, tile: _Tile) -> int:
-        device = self._classifier.device
-        points, rows = tile.points.to(device), tile.rows.to(device).nonzero()[:, 0]
-        around = Surroundings(
-            None if tile.summary is None else tile.summary.to(device), self.sample
-        )
-        indices, confidence = self._classifier.classify(points, around)
-        values = torch.stack([indices.float(), confidence], dim=1)[rows].cpu().numpy()
-        for number, start, part in contiguous_runs(tile.runs):
+    def _label_tile(self, tile: _Tile, limit: int) -> None:
+        classifier, device = self._classifier, self._classifier.device
+        summary = None if tile.summary is None else tile.summary.to(device)
+        around, own = Surroundings(summary, self.sample), tile.runs[tile.wanted]
+        if tile.points is not None:
+            rows = torch.from_numpy(np.repeat(tile.wanted, tile.runs["count"])).to(device)
+            self._write(own, classifier.classify(tile.points.to(device), around)[rows])
+            return
+        parts = (self._points.read(runs).to(device) for runs in split_runs(tile.runs, limit // 2))
+        dense = DenseTile(classifier, parts, around, max(limit, _FEWEST_VOXELS))
+        for runs in split_runs(own, limit // 2):
+            self._write(runs, dense.probabilities(self._points.read(runs).to(device)))
+
+    def _write(self, runs: Array, probabilities: Tensor) -> None:
+        values = as_results(probabilities, self._probabilities)
+        for number, start, part in contiguous_runs(runs):
             self._store.write(self._results[number], start, values[part])
-        self.area += len(summarise(points[rows, :3]))
-        return len(rows)
+
+
+def as_results(probabilities: Tensor, with_all: bool = False) -> Array:
+    """float32 rows: the likeliest class's index, its probability and, if asked, all of them."""
+    confidence, indices = probabilities.max(dim=1, keepdim=True)
+    columns = [indices.float(), confidence, probabilities]
+    return torch.cat(columns[: 2 + with_all], dim=1).cpu().numpy()

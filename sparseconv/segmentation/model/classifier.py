@@ -36,13 +36,10 @@ class Classifier:
         on_device = torch.cuda.get_device_properties(self.device).total_memory / 3
         return int(min(on_device / working, memory / 200, _MOST_POINTS_ON_A_GPU))
 
-    def classify(
-        self, points: Tensor, surroundings: Surroundings | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The class index and its probability for each of ``points``, from ``finite_points``."""
+    def classify(self, points: Tensor, surroundings: Surroundings | None = None) -> Tensor:
+        """The ``probabilities`` of ``points``, which are from ``finite_points``."""
         features = compute_features(self.spec.features, points, surroundings)
-        confidence, indices = self.probabilities(points[:, :3], features).max(dim=1)
-        return indices, confidence
+        return self.probabilities(points[:, :3], features)
 
     @torch.no_grad()
     def probabilities(self, xyz: Tensor, features: Tensor) -> Tensor:
@@ -50,18 +47,24 @@ class Classifier:
         self.network.eval()
         total = features.new_zeros(len(xyz), len(self.spec.classes))
         for view in self.spec.views:
-            total += self.network(self._places(xyz, view), features).float().softmax(dim=1)
+            places = self.places(xyz, view)
+            total += self.network(places.sub_(self.origin(places)), features).float().softmax(dim=1)
         return total.div_(len(self.spec.views))
 
-    def _places(self, xyz: Tensor, view: View) -> Tensor:
+    def places(self, xyz: Tensor, view: View) -> Tensor:
         """``xyz`` in the voxels of ``view``, whose grid is fixed to the map and not to a tile."""
         size = self.spec.voxel_size
         x, y, z = (xyz / xyz.new_tensor(size)).unbind(1)
         cos, sin = math.cos(view.angle), math.sin(view.angle)
         # Not a matrix product, whose rounding could depend on the number of rows.
         places = torch.stack([cos * x - sin * y, sin * x + cos * y, z], dim=1)
-        places += places.new_tensor(view.shift)
-        # Map coordinates can overflow int32. A shift by the coarsest stride changes no result.
-        stride = 2 ** (len(self.spec.variant.planes) // 2)
+        return places.add_(places.new_tensor(view.shift))
+
+    def origin(self, places: Tensor) -> Tensor:
+        """A voxel to count ``places`` from, since map coordinates can overflow int32.
+
+        A shift by the coarsest stride changes no result.
+        """
+        size, stride = self.spec.voxel_size, 2 ** (len(self.spec.variant.planes) // 2)
         low, _ = least_corner(cells_of(torch.stack(places.aminmax(dim=0)) * size, size), size)
-        return places.sub_(low // stride * stride)
+        return low // stride * stride

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseconv.datasets._scene import Scene, Scenes
 from sparseconv.io.cloud import Array, finite_rows
-from sparseconv.io.errors import InputError, naming
+from sparseconv.io.errors import InputError
 from sparseconv.io.fields import field_values, full_color
 
 from .rasters import RADII, heights_above_ground, typical_brightest
@@ -75,6 +74,10 @@ def _standard(
     return ((points[:, columns] - mean) / std).clamp(-8, 8)
 
 
+def _zeros(channels: int, points: Tensor, columns: slice, around: Surroundings) -> Tensor:
+    return points.new_zeros(len(points), channels)
+
+
 class FeatureKind(NamedTuple):
     compute: Callable[[Tensor, slice, Surroundings], Tensor]
     """[N, channels], from points whose given columns hold the ``attributes``."""
@@ -99,6 +102,8 @@ class Feature:
     name: str
     mean: float | None = None
     std: float | None = None
+    absent: bool | None = None
+    """Whether the scans lack it. The network then gets zeros, as it sometimes did in training."""
 
     def __post_init__(self) -> None:
         if self.mean is None or self.std is None:
@@ -110,11 +115,15 @@ class Feature:
     @property
     def kind(self) -> FeatureKind:
         if self.mean is None or self.std is None:
-            return BUILT_IN[self.name]
-        return FeatureKind(partial(_standard, self.mean, self.std), (self.name,), 1)
+            kind = BUILT_IN[self.name]
+        else:
+            kind = FeatureKind(partial(_standard, self.mean, self.std), (self.name,), 1)
+        return (
+            FeatureKind(partial(_zeros, kind.channels), (), kind.channels) if self.absent else kind
+        )
 
 
-def _attribute(
+def attribute_values(
     attributes: Mapping[str, Array], name: str, feature: str, rows: Array | None = None
 ) -> Array:
     if (values := field_values(attributes, name)) is None:
@@ -135,17 +144,21 @@ def finite_points(
     xyz: Array,
     attributes: Mapping[str, Array],
     device: torch.device | str = "cpu",
+    left_out: Array | None = None,
 ) -> tuple[Tensor, Array | None]:
     """Rows of float64: x, y, z and the attributes of ``features``, for the points that are finite.
 
-    Also returns a mask of those, or None if all are.
+    Those that the mask ``left_out`` marks are not among them. Also returns a mask of the points
+    that have a row, or None if all do.
     """
     places = torch.from_numpy(np.require(xyz, np.float64, ["C", "W"])).to(device)
     finite = None if places.isfinite().all() else finite_rows(xyz)
+    if left_out is not None and left_out.any():
+        finite = ~left_out if finite is None else finite & ~left_out
     if finite is not None:
         places = places[torch.from_numpy(finite).to(device)]
     needed = (
-        _attribute(attributes, name, feature.name, finite)
+        attribute_values(attributes, name, feature.name, finite)
         for feature in features
         for name in feature.kind.attributes
     )
@@ -162,66 +175,13 @@ def compute_features(
     """
     around = around or Surroundings(None, points)
     ones = points.new_ones(len(points), 1, dtype=torch.float32)
-    values = [f.kind.compute(points, columns, around).float() for f, columns in _columns(features)]
+    values = [f.kind.compute(points, c, around).float() for f, c in attribute_columns(features)]
     return torch.cat([ones, *values], dim=1)
 
 
-def blank_features(features: Sequence[Feature], points: Tensor) -> list[Feature]:
-    """The built-in ones whose attributes are all 0, which is how a LAS file lacks a field."""
-    return [
-        feature
-        for feature, columns in _columns(features)
-        if feature.mean is None and feature.kind.attributes and not points[:, columns].any()
-    ]
-
-
-def _columns(features: Sequence[Feature]) -> Iterator[tuple[Feature, slice]]:
+def attribute_columns(features: Sequence[Feature]) -> Iterator[tuple[Feature, slice]]:
     """Where ``finite_points`` puts each feature's attributes."""
     end = 3
     for feature in features:
         start, end = end, end + len(feature.kind.attributes)
         yield feature, slice(start, end)
-
-
-def choose_features(
-    names: Sequence[str] | None, scenes: Scenes | Sequence[Scene]
-) -> tuple[Feature, ...]:
-    """The features called ``names``; by default, those that mean the same in any survey."""
-    if names is None:
-        names = ["height", *_informative(scenes)]
-    return tuple(Feature(n) if n in BUILT_IN else _standardised(n, scenes) for n in names)
-
-
-def _informative(scenes: Iterable[Scene]) -> list[str]:
-    """Returns and brightness, as far as every scene has them and they vary in some."""
-    varies = {"returns": False, "brightness": False}
-    for scene in (scene for scene in scenes if len(scene.xyz)):
-        for name in list(varies):
-            try:
-                *_, values = (
-                    _attribute(scene.attributes, a, name) for a in BUILT_IN[name].attributes
-                )
-            except InputError:
-                del varies[name]
-            else:
-                least = 1 if name == "returns" else max(values.min(), 0)
-                varies[name] |= bool(values.max() > least)
-        if not varies:
-            break
-    return [name for name in varies if varies[name]]
-
-
-def _standardised(name: str, scenes: Iterable[Scene]) -> Feature:
-    moments = []
-    with np.errstate(over="ignore", invalid="ignore"):
-        for scene in (scene for scene in scenes if len(scene.xyz)):
-            with naming(scene.name):
-                if field_values(scene.attributes, name) is None:
-                    known = ", ".join(dict.fromkeys([*BUILT_IN, *scene.attributes]))
-                    raise InputError(f"there is no feature {name!r}; choose from {known}")
-                values = _attribute(scene.attributes, name, name).astype(np.float64)
-            moments.append((len(values), values.mean(), values.var()))
-        counts, means, variances = np.array(moments).T
-        mean = np.average(means, weights=counts)
-        variance = np.average(variances + (means - mean) ** 2, weights=counts)
-    return Feature(name, float(mean), float(np.sqrt(variance)) or 1.0)

@@ -24,9 +24,11 @@ from sparseconv.models import Variant
 
 from .features import Feature
 from .network import Network, PointNetwork, VoxelNetwork
+from .orientation import require_axis
+from .profile import TrainingProfile
 
 MODEL_NAME = "model.safetensors"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MOST_VIEWS = 64
 
 
@@ -53,8 +55,14 @@ class ModelSpec:
     """Of the layers that work on single points, if there are any."""
     views: tuple[View, ...] = (View(),)
     """Prediction averages over these."""
+    up: str = "z"
+    """The axis that was up in the training scans."""
+    profile: TrainingProfile | None = None
 
     def __post_init__(self) -> None:
+        require_axis(self.up)
+        if not 0 < self.density < math.inf:
+            raise InputError(f"the density must be positive, got {self.density}")
         if not 0 < self.voxel_size < math.inf:
             raise InputError(f"the voxel size must be positive, got {self.voxel_size}")
         valid = (len(v.shift) == 3 and math.isfinite(v.angle + sum(v.shift)) for v in self.views)
@@ -87,6 +95,8 @@ class ModelSpec:
             "density": json.dumps(self.density),
             "point_width": json.dumps(self.point_width),
             "views": json.dumps([view._asdict() for view in self.views]),
+            "up": self.up,
+            "profile": json.dumps(self.profile and asdict(self.profile)),
         }
 
     @classmethod
@@ -106,7 +116,13 @@ class ModelSpec:
         if metadata["format_version"] == "1":
             return spec
         views = tuple(View(v["angle"], tuple(v["shift"])) for v in json.loads(metadata["views"]))
-        return replace(spec, point_width=int(metadata["point_width"]), views=views)
+        spec = replace(spec, point_width=int(metadata["point_width"]), views=views)
+        if metadata["format_version"] == "2":
+            return spec
+        if profile := json.loads(metadata["profile"]):
+            entries = {k: tuple(v) if isinstance(v, list) else v for k, v in dict(profile).items()}
+            spec = replace(spec, profile=TrainingProfile(**entries))  # type: ignore[arg-type]
+        return replace(spec, up=metadata["up"])
 
 
 def model_path(run: PathLike) -> Path:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from sparseconv import voxelize
+from sparseconv import SparseTensor, voxelize
 from sparseconv.functional.pooling import group_matrix
 from sparseconv.models import MinkUNet, Variant
 from sparseconv.tensor.sampling import copy_rows
@@ -23,13 +23,19 @@ class PointNetwork(nn.Module):
 
     def forward(self, places: Tensor, features: Tensor, batch: Tensor | None = None) -> Tensor:
         """Logits [N, classes] for ``features`` [N, C] at ``places``: float64 [N, 3], in voxels."""
+        return _logits(self, places, features, batch)
+
+    def inputs(self, places: Tensor, features: Tensor) -> Tensor:
         # Where in their voxels the points lie shows shapes that are finer than the grid.
-        features = torch.cat([(4 * (places - places.floor()) - 2).float(), features], dim=1)
-        with torch.autocast(places.device.type, enabled=False):
-            x, inverse = voxelize(places, features, 1.0, batch=batch)
-        own = self.points(torch.cat([features, 2 * (features - x.features[inverse])], dim=1))
-        shared = _to_points(self.body(x).features, inverse)
-        return self.head(self.hidden((own + shared).relu_()).relu_())
+        return torch.cat([(4 * (places - places.floor()) - 2).float(), features], dim=1)
+
+    def on_voxels(self, means: SparseTensor) -> Tensor:
+        return self.body(means).features
+
+    def on_points(self, inputs: Tensor, means: Tensor, outputs: Tensor, inverse: Tensor) -> Tensor:
+        """From the points' ``inputs``, and the rows ``inverse`` of what went through the U-Net."""
+        own = self.points(torch.cat([inputs, 2 * (inputs - means[inverse])], dim=1))
+        return self.head(self.hidden((own + _to_points(outputs, inverse)).relu_()).relu_())
 
 
 class VoxelNetwork(MinkUNet):
@@ -38,8 +44,23 @@ class VoxelNetwork(MinkUNet):
     def forward(  # type: ignore[override]
         self, places: Tensor, features: Tensor, batch: Tensor | None = None
     ) -> Tensor:
-        x, inverse = voxelize(places, features, 1.0, batch=batch)
-        return _to_points(super().forward(x).features, inverse)
+        return _logits(self, places, features, batch)
+
+    def inputs(self, places: Tensor, features: Tensor) -> Tensor:
+        return features
+
+    def on_voxels(self, means: SparseTensor) -> Tensor:
+        return super().forward(means).features
+
+    def on_points(self, inputs: Tensor, means: Tensor, outputs: Tensor, inverse: Tensor) -> Tensor:
+        return _to_points(outputs, inverse)
+
+
+def _logits(network: Network, places: Tensor, features: Tensor, batch: Tensor | None) -> Tensor:
+    inputs = network.inputs(places, features)
+    with torch.autocast(places.device.type, enabled=False):
+        means, inverse = voxelize(places, inputs, 1.0, batch=batch)
+    return network.on_points(inputs, means.features, network.on_voxels(means), inverse)
 
 
 def _to_points(rows: Tensor, inverse: Tensor) -> Tensor:

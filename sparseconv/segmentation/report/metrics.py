@@ -12,6 +12,10 @@ from sparseconv.datasets import Classes, Scene
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
 from sparseconv.segmentation.labelling.segmenter import Segmenter
+from sparseconv.segmentation.model.checks import Conventions
+from sparseconv.segmentation.model.features import finite_points
+
+from .truth import as_seen, check_scene, true_scenes
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,26 @@ def count_pairs(truth: Array, predicted: Array, size: int) -> Array:
 
 
 def scene_confusion(segmenter: Segmenter, scene: Scene) -> Array:
+    """Of a scene from ``as_seen``."""
     with naming(scene.name):
-        labels, _ = segmenter.predict(scene.xyz, scene.attributes)
-    return confusion(scene.codes, labels, segmenter.classes)
+        features, device = segmenter._spec.features, segmenter.device
+        points, _ = finite_points(features, scene.xyz, scene.attributes, device)
+        predicted = segmenter._classify(points)[:, 0].astype(np.int64)
+    return count_pairs(segmenter.classes.indices(scene.codes), predicted, len(segmenter.classes))
 
 
-def evaluate(segmenter: Segmenter, scenes: Iterable[Scene]) -> Scores:
+def evaluate(
+    segmenter: Segmenter,
+    scenes: Iterable[Scene],
+    stated: Conventions | None = None,
+    *,
+    accept_predictions: bool = False,
+) -> Scores:
     """Score all the points of ``scenes`` together."""
-    matrix = np.zeros((len(segmenter.classes),) * 2, np.int64)
-    for scene in scenes:
-        matrix += scene_confusion(segmenter, scene)
-    return Scores.of(matrix, segmenter.classes)
+    spec, stated = segmenter._spec, stated or Conventions()
+    matrix = np.zeros((len(spec.classes),) * 2, np.int64)
+    for _, scene in true_scenes(scenes, accept_predictions=accept_predictions):
+        seen = as_seen(scene, spec.classes, spec.label_field, stated.up_for(spec))
+        check_scene(seen, spec, stated)
+        matrix += scene_confusion(segmenter, seen)
+    return Scores.of(matrix, spec.classes)

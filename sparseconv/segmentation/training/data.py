@@ -13,14 +13,15 @@ from sparseconv.datasets import Sample, Scene
 from sparseconv.datasets._scene import UNLABELLED
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
-from sparseconv.segmentation.model.features import blank_features, compute_features, finite_points
+from sparseconv.segmentation.model.features import compute_features, finite_points
 from sparseconv.segmentation.model.file import ModelSpec
 from sparseconv.segmentation.storage import ArrayStore
 
 # Held-out blocks: their width and the context around them, in units of `spacing`.
 _BLOCK, _BLOCK_MARGIN = 24, 24
 _MOST_BLOCKS = 128
-_HELD_OUT_SHARE, _MOST_OF_A_CLASS = 0.05, 0.12
+_HELD_OUT_SHARE, _LEAST_OF_A_CLASS, _MOST_OF_A_CLASS = 0.05, 0.02, 0.12
+_HALVINGS, _TRIES = 6, 8
 
 
 class TrainingData:
@@ -33,13 +34,10 @@ class TrainingData:
             raise InputError(f"voxels of {spec.voxel_size:g} m are too small for this data")
         self._store, checksum = store, hashlib.sha256()
         numbers, counts = [], []
-        self.blank = list(spec.features)
-        """The features whose attributes are 0 in every scene."""
         for scene in (scene for scene in scenes if len(scene.xyz)):
             with naming(scene.name):
                 points, _ = finite_points(spec.features, scene.xyz, scene.attributes)
                 features = compute_features(spec.features, points).numpy()
-            self.blank = [f for f in blank_features(spec.features, points) if f in self.blank]
             labels = spec.classes.indices(scene.codes).astype(np.int32)
             checksum.update(points.numpy().data)
             checksum.update(labels.data)
@@ -64,7 +62,9 @@ class TrainingData:
     def pick(self, rng: Generator, evenly: bool) -> tuple[int, Array]:
         """A scene and a labelled point in it; ``evenly`` gives every class the same chance."""
         chances = np.sign(self.class_counts) if evenly else self.class_counts
-        label = rng.choice(len(chances), p=chances / chances.sum())
+        return self.pick_of(int(rng.choice(len(chances), p=chances / chances.sum())), rng)
+
+    def pick_of(self, label: int, rng: Generator) -> tuple[int, Array]:
         ends = self._scene_ends[label]
         scene = int(np.searchsorted(ends, rng.integers(ends[-1]), side="right"))
         row = self._by_class[scene][rng.integers(*self._class_starts[scene, label : label + 2])]
@@ -80,30 +80,38 @@ class TrainingData:
     def hold_out(self) -> list[Sample]:
         """Take the labels of some blocks out of training, and return the blocks to validate on.
 
-        Each comes with unlabelled points around it. There are none if the data cannot spare one.
+        Each comes with unlabelled points around it. A class that is gathered in one place gets
+        smaller blocks, and only one of a few points gets none.
         """
         rng, width = np.random.default_rng(0), _BLOCK * self.spacing
-        held, blocks = np.zeros_like(self.class_counts), []
-        for _ in range(4 * _MOST_BLOCKS):
-            scene, point = self.pick(rng, evenly=True)
+        total, blocks = self.class_counts, list[Sample]()
+        held = np.zeros_like(total)
+
+        def try_block(scene: int, point: Array, width: float) -> None:
             centre = np.append((np.floor(point[:2] / width) + 0.5) * width, point[2])
             rows, labels = self._rows(scene, centre, width), self._samples[scene].labels
             counts = np.bincount(labels[rows] + 1, minlength=len(held) + 1)[1:]
-            if not counts.any() or (held + counts > _MOST_OF_A_CLASS * self.class_counts).any():
-                continue
+            if not counts.any() or (held + counts > _MOST_OF_A_CLASS * total).any():
+                return
             outer = width + 2 * _BLOCK_MARGIN * self.spacing
             blocks.append(self.square(scene, centre, outer))
             blocks[-1].labels[~np.isin(self._rows(scene, centre, outer), rows)] = UNLABELLED
             strip = labels[rows[0] : rows[-1] + 1].copy()
             strip[rows - rows[0]] = UNLABELLED
             self._store.write(self._label_numbers[scene], int(rows[0]), strip)
-            held += counts
-            if (
-                len(blocks) == _MOST_BLOCKS
-                or held.sum() >= _HELD_OUT_SHARE * self.class_counts.sum()
-            ):
+            held[:] += counts
+
+        for label in (label for label in total.argsort().tolist() if total[label]):
+            enough = len(blocks) + max(1, _MOST_BLOCKS // len(total))
+            for halvings in np.repeat(range(_HALVINGS), _TRIES):
+                if held[label] >= _LEAST_OF_A_CLASS * total[label] or len(blocks) >= enough:
+                    break
+                try_block(*self.pick_of(label, rng), width / 2**halvings)
+        for _ in range(4 * _MOST_BLOCKS):
+            if len(blocks) >= _MOST_BLOCKS or held.sum() >= _HELD_OUT_SHARE * total.sum():
                 break
-        self.class_counts -= held
+            try_block(*self.pick(rng, evenly=True), width)
+        self.class_counts = total - held
         return blocks
 
     def _rows(self, scene: int, centre: Array, width: float) -> Array:

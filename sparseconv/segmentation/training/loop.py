@@ -46,6 +46,7 @@ class TrainingLoop:
     trainer: Trainer
     spec: ModelSpec
     validation: Validation
+    keeps_best: bool
     budget: Budget
     run: RunFolder
     settings: dict[str, str]
@@ -107,10 +108,11 @@ class TrainingLoop:
         if self.validation:
             scores = self.validation.score(Classifier(self.spec, model), self.world)
             entry["validation"] = scores.to_json()
+            line += f", validation mIoU {scores.miou:.1f}"
             best = progress.best_miou is None or scores.miou >= progress.best_miou
-            if best:
+            if best and self.keeps_best:
                 progress.best_miou = scores.miou
-            line += f", validation mIoU {scores.miou:.1f}{' (best so far)' if best else ''}"
+                line += " (best so far)"
         if self.world.is_main:
             for path in [self.run.last, self.run.model][: 1 + best]:
                 save_model(path, self.spec, model.state_dict())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +17,8 @@ from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS, Variant
 from sparseconv.segmentation.model.cells import cells_of
 from sparseconv.segmentation.model.file import View
+from sparseconv.segmentation.model.noise import NOISE_CODES
+from sparseconv.segmentation.model.profile import Probe
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ _FOR_MUCH_DATA = Recipe(
 _MUCH_DATA = 20_000_000  # points
 
 _VOXEL_SIZES = [0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1, 2]
-_PROBE_POINTS, _PROBE_SCENES = 200_000, 8
+_PROBE_SCENES = 8
 _MAX_FOUND_CLASSES = 256
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 # Files round to centimetres or millimetres. A point on a voxel's face would change sides whenever
@@ -75,7 +77,7 @@ LAS_NAMES = {
     16: "wire_connector",
     17: "bridge_deck",
 }
-_LAS_NOT_CLASSES = (0, 7, 18)  # never classified, and the two kinds of noise
+_LAS_NOT_CLASSES = {0: "never classified"} | dict.fromkeys(NOISE_CODES, "noise")
 
 
 def choose_recipe(scenes: Scenes | Sequence[Scene], device: torch.device) -> Recipe:
@@ -89,10 +91,18 @@ def choose_point_width(variant: Variant, classes: Classes) -> int:
     return max(32, variant.planes[-1], 8 * math.ceil(len(classes) / 4))
 
 
-def choose_classes(scenes: Scenes | Sequence[Scene], *, las_codes: bool) -> Classes:
+def choose_classes(code_counts: Mapping[int, int], *, las_codes: bool) -> Classes:
     """A class for each code in the data. ``las_codes`` says that they have their LAS meanings."""
-    found = np.unique(np.concatenate([np.unique(scene.codes) for scene in scenes])).tolist()
-    codes = [c for c in found if c >= 0 and not (las_codes and c in _LAS_NOT_CLASSES)]
+    found = sorted(code for code in code_counts if code >= 0)
+    left_out = [code for code in found if las_codes and code in _LAS_NOT_CLASSES]
+    codes = [code for code in found if code not in left_out]
+    if len(codes) < 2 <= len(found):
+        meanings = " and ".join(f"{code} means {_LAS_NOT_CLASSES[code]}" for code in left_out)
+        raise InputError(
+            f"in a classification, code {meanings}, and leaving that out leaves {len(codes)} of "
+            f"the 2 classes that training needs; to train on every code, give "
+            f"--classes {','.join(f'class_{code}={code}' for code in found)}"
+        )
     if not 2 <= len(codes) <= _MAX_FOUND_CLASSES:
         raise InputError(
             f"expected 2 to {_MAX_FOUND_CLASSES} classes in the labels, found {len(codes)}; "
@@ -131,16 +141,8 @@ def _probes(scenes: Scenes | Sequence[Scene]) -> list[Array]:
     probes: list[Array] = []
     for start in range(0, len(scenes), step):
         clouds = (scenes[index].xyz for index in range(len(scenes))[start : start + step])
-        probes += map(_middle, itertools.islice(filter(len, clouds), 1))
+        probes += (Probe().add(xyz).xyz for xyz in itertools.islice(filter(len, clouds), 1))
     return probes
-
-
-def _middle(xyz: Array) -> Array:
-    """Thinning a large scene instead would change its density."""
-    if len(xyz) <= _PROBE_POINTS:
-        return xyz
-    distance = np.abs(xyz[:, :2] - np.median(xyz[:, :2], axis=0)).max(axis=1)
-    return xyz[np.argpartition(distance, _PROBE_POINTS)[:_PROBE_POINTS]]
 
 
 def _points_per_cell(clouds: list[Array], size: float) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from sparseconv.io.errors import InputError, naming
 from sparseconv.io.files import atomic_write, remove_partial
+from sparseconv.segmentation.locks import exclusively
 from sparseconv.segmentation.model.file import MODEL_NAME, read_tensors, write_tensors
 
 from .events import EventFile
@@ -34,17 +36,32 @@ class RunFolder:
         self._events = folder / "events.out.tfevents.sparseconv"
         self._event_file: EventFile | None = None
         self._entries_written = 0
+        self._lock_file, self._resume = folder / ".lock", resume
+        self._held: ExitStack | None = None
+        self._require_free()
+
+    def _require_free(self) -> None:
+        folder = self.folder
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} already exists and is a file; a run is a folder")
-        # What a killed write leaves behind does not make a run.
-        used = folder.exists() and any(path.suffix != ".partial" for path in folder.iterdir())
-        if used and not resume:
+        # What a killed run leaves behind of a write, or of its lock, does not make a run.
+        entries = folder.iterdir() if folder.exists() else ()
+        used = any(path.suffix != ".partial" and path != self._lock_file for path in entries)
+        if used and not self._resume:
             raise InputError(f"{folder} already exists; choose another --out, or add --resume")
         if used and not self._checkpoint.exists():
             raise InputError(f"{folder} has no checkpoint to resume from")
 
-    def restore(self, settings: dict[str, str]) -> tuple[dict[str, Tensor], Progress]:
-        """The checkpoint, if there is one, provided that it was made with ``settings``."""
+    def claim(self, settings: dict[str, str]) -> tuple[dict[str, Tensor], Progress]:
+        """Make the folder this process's own until ``close``, and return its checkpoint.
+
+        If there is one, it must have been made with ``settings``.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._held = ExitStack()
+        refusal = f"another run is training in {self.folder}; choose another --out"
+        self._held.enter_context(exclusively(self._lock_file, refusal))
+        self._require_free()  # again, since reading the data took a while
         remove_partial([self.model, self.last, self._checkpoint, self._log, self._events])
         if not self._checkpoint.exists():
             return {}, Progress()
@@ -61,7 +78,6 @@ class RunFolder:
         return state, progress
 
     def save(self, state: dict[str, Tensor], settings: dict[str, str], progress: Progress) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
         metadata = {"settings": json.dumps(settings), "progress": json.dumps(asdict(progress))}
         write_tensors(self._checkpoint, state, metadata)
         self.write_logs(progress)
@@ -77,6 +93,8 @@ class RunFolder:
     def close(self) -> None:
         if self._event_file:
             self._event_file.close()
+        if self._held:
+            self._held.close()
 
 
 def _scalars(entry: dict[str, Any]) -> dict[str, float]:

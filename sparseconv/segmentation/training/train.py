@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,16 +19,19 @@ from sparseconv.datasets import Classes, Scene
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
 from sparseconv.datasets._scene import Scenes
 from sparseconv.io.errors import InputError
+from sparseconv.io.fields import find_field
 from sparseconv.models import VARIANTS
 from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
-from sparseconv.segmentation.model.features import choose_features
+from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.file import ModelSpec, digest, load_model
 from sparseconv.segmentation.model.network import Network
 from sparseconv.segmentation.report.metrics import Scores
+from sparseconv.segmentation.report.truth import as_seen, check_scene
 from sparseconv.segmentation.storage import ArrayStore, CachedScenes
 
 from .batches import Batches
 from .data import TrainingData
+from .feature_choice import choose_features
 from .loop import Budget, TrainingLoop
 from .recipe import (
     MIN_EPOCHS,
@@ -38,10 +44,14 @@ from .recipe import (
     measure_density,
 )
 from .run_folder import RunFolder
+from .selection import profile_scenes, split
 from .trainer import Trainer
+from .transfer import transfer
 from .validation import Validation
 
 logger = logging.getLogger(__name__)
+
+_CHECKED_SCENES = 8
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,8 @@ class Options:
     seed: int = 0
     las_codes: bool = True
     """Whether the labels have the meanings that LAS gives them."""
+    conventions: Conventions = field(default_factory=Conventions)
+    accept_predictions: bool = False
 
 
 def train(
@@ -74,21 +86,36 @@ def train(
     world: World = SINGLE_PROCESS,
 ) -> Scores | None:
     """Train into ``run``, and return its model's scores on ``validation`` or on held-out blocks."""
-    scenes = CachedScenes(scenes)
+    initial = load_model(options.init) if options.init else None
+    stated, earlier = options.conventions, initial[0] if initial else None
+    cached = CachedScenes(scenes), CachedScenes(validation)
+    chosen = split(*cached, accept_predictions=options.accept_predictions)
+    classes = options.classes or (earlier.classes if earlier else None)
+    classes = classes or choose_classes(chosen.code_counts, las_codes=options.las_codes)
+    label_field = _label_field(options.label_field, chosen.label_fields)
+    up = stated.up or (earlier.up if earlier else "z")
+    options = replace(options, classes=classes, label_field=label_field)
+    seen = partial(as_seen, classes=classes, label_field=label_field, up=up)
+    scenes, validation = (replace(s, prepare=seen) for s in (chosen.training, chosen.validation))
     if not any(len(scene.xyz) for scene in scenes):
-        raise InputError("the training data has no points")
+        raise InputError("every point of the training data is noise or withheld")
+    code_counts = chosen.code_counts
+    del cached, chosen
     recipe = recipe or choose_recipe(scenes, device)
     recipe = replace(recipe, crops=options.batch_size or max(recipe.crops, world.size))
     if recipe.crops < world.size:
         raise InputError(f"{world.size} processes need a --batch-size of at least {world.size}")
-    initial = load_model(options.init) if options.init else None
-    spec = _specify(scenes, options, recipe, initial[0] if initial else None)
+    spec = _specify(scenes, classes, up, options, recipe, earlier)
+    spec = replace(spec, profile=profile_scenes(scenes, spec, stated))
+    if earlier:
+        for index in range(0, len(scenes), 1 + len(scenes) // _CHECKED_SCENES):
+            check_scene(scenes[index], replace(earlier, features=(), up=up), stated)
     with closing(ArrayStore(run.folder)) as store:
         hidden = None if world.is_main else True
         reading = tqdm(scenes, desc="reading", unit="scene", disable=hidden, leave=False)
         data = TrainingData(reading, spec, store)
         del scenes, reading
-        held_out = Validation(spec, validation, [] if validation else data.hold_out())
+        held_out = Validation(spec, validation, [] if validation else data.hold_out(), stated)
     batches = Batches(data, spec, recipe, options.seed, world)
     budget = budget or _budget(options, recipe, batches.steps_per_epoch())
 
@@ -105,48 +132,67 @@ def train(
     everyone = world.all_gather(settings)
     if differing := [name for name in settings if len({s[name] for s in everyone}) > 1]:
         raise InputError(f"the processes were given different {', '.join(differing)}")
-    state, progress = world.run_on_main(lambda: run.restore(settings))
-
-    if budget.spent(progress) >= 1:
-        run.close()
-        logger.info("%s has already finished", run.folder)
-    else:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(options.seed)
-            network = spec.build()
-        if initial:
-            _transfer(*initial, spec, network)
-        with closing(Trainer(network, spec, recipe, data.class_counts, device, world)) as trainer:
-            loop = TrainingLoop(trainer, spec, held_out, budget, run, settings, progress, world)
-            _describe(loop, data, device)
-            if state:
-                trainer.restore(state)
-                logger.info("resuming after step %d", progress.step)
-            with closing(batches.stream(progress.step, device)) as stream, closing(run):
-                loop.finish(stream)
+    keeps_best = held_out.can_choose(data.class_counts)
+    with closing(run):
+        state, progress = world.run_on_main(lambda: run.claim(settings))
+        if budget.spent(progress) >= 1:
+            logger.info("%s has already finished", run.folder)
+        else:
+            network = _start(spec, options.seed, initial)
+            with closing(
+                Trainer(network, spec, recipe, data.class_counts, device, world)
+            ) as trainer:
+                loop = TrainingLoop(
+                    trainer, spec, held_out, keeps_best, budget, run, settings, progress, world
+                )
+                _describe_data(loop, data, code_counts)
+                _describe_recipe(loop, device)
+                if state:
+                    trainer.restore(state)
+                    logger.info("resuming after step %d", progress.step)
+                with closing(batches.stream(progress.step, device)) as stream:
+                    loop.finish(stream)
     scores = [Scores(**entry["validation"]) for entry in progress.log if "validation" in entry]
-    return max(reversed(scores), key=lambda score: score.miou, default=None)
+    candidates = reversed(scores if keeps_best else scores[-1:])
+    return max(candidates, key=lambda score: score.miou, default=None)
+
+
+def _label_field(asked: str, found: set[str]) -> str:
+    """By default, files without a classification are read by their ``label``."""
+    only_labels = all(find_field([name], "label") for name in found)
+    return "label" if asked == DEFAULT_LABEL_FIELD and only_labels else asked
 
 
 def _specify(
-    scenes: Scenes, options: Options, recipe: Recipe, initial: ModelSpec | None
+    scenes: Scenes,
+    classes: Classes,
+    up: str,
+    options: Options,
+    recipe: Recipe,
+    initial: ModelSpec | None,
 ) -> ModelSpec:
     if initial:
-        names = [feature.name for feature in initial.features]
-        if options.features is not None and list(options.features) != names:
-            raise InputError(f"the --init model takes the features {','.join(names) or 'none'}")
-        variant, features = initial.variant, initial.features
-        voxel_size = options.voxel_size or initial.voxel_size
-        classes = options.classes or initial.classes
+        known = {feature.name: feature for feature in initial.features}
+        names = known if options.features is None else options.features
+        features = tuple(known.get(name) or choose_features([name], scenes)[0] for name in names)
+        variant, voxel_size = initial.variant, options.voxel_size or initial.voxel_size
     else:
         variant = VARIANTS[options.model] if options.model else recipe.variant
-        features = choose_features(options.features, scenes)
+        features = choose_features(options.features, scenes, up)
         voxel_size = options.voxel_size or choose_voxel_size(scenes, recipe.points_per_voxel)
-        classes = options.classes or choose_classes(scenes, las_codes=options.las_codes)
     width = initial.point_width if initial else choose_point_width(variant, classes)
     density, views = measure_density(scenes), choose_views(recipe.views, voxel_size)
     label_field = options.label_field
-    return ModelSpec(variant, voxel_size, features, classes, label_field, density, width, views)
+    return ModelSpec(variant, voxel_size, features, classes, label_field, density, width, views, up)
+
+
+def _start(spec: ModelSpec, seed: int, initial: tuple[ModelSpec, Network] | None) -> Network:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = spec.build()
+    if initial:
+        transfer(*initial, spec, network)
+    return network
 
 
 def _budget(options: Options, recipe: Recipe, steps_per_epoch: float) -> Budget:
@@ -157,30 +203,34 @@ def _budget(options: Options, recipe: Recipe, steps_per_epoch: float) -> Budget:
     return Budget(steps=max(recipe.steps, MIN_EPOCHS * math.ceil(steps_per_epoch)))
 
 
-def _transfer(old_spec: ModelSpec, old: Network, spec: ModelSpec, network: Network) -> None:
-    """Copy every weight, but of the head only the rows of the classes whose names recur."""
-    head = network.head.state_dict()
-    old_names = list(old_spec.classes)
-    for key, values in old.head.state_dict().items():
-        for row, name in enumerate(spec.classes):
-            if name in old_names:
-                head[key][row] = values[old_names.index(name)]
-    network.load_state_dict(old.state_dict() | {f"head.{k}": v for k, v in head.items()})
-
-
-def _describe(loop: TrainingLoop, data: TrainingData, device: torch.device) -> None:
-    spec, trainer, budget = loop.spec, loop.trainer, loop.budget
-    counts = dict(zip(spec.classes, data.class_counts.tolist(), strict=True))
+def _describe_data(loop: TrainingLoop, data: TrainingData, code_counts: Counter[int]) -> None:
+    classes, validation = loop.spec.classes, loop.validation
+    totals = data.class_counts + validation.class_counts * bool(validation.blocks)
+    counts = dict(zip(classes, totals.tolist(), strict=True))
     logger.info("points: %s", ", ".join(f"{name} {count:,}" for name, count in counts.items()))
+    unused = sorted(set(code_counts).difference(*classes.values()))
+    if unused:
+        listed = (
+            f"{f'code {c}' if c >= 0 else 'no label'} {code_counts[c]:,}" for c in unused[:20]
+        )
+        logger.info("in no class: %s%s", ", ".join(listed), " and more" * (len(unused) > 20))
     if absent := [name for name, count in counts.items() if not count]:
         logger.warning("the data has no points of %s to learn from", ", ".join(absent))
-    for feature in data.blank:
-        logger.warning("the feature %r is 0 throughout the data, and teaches nothing", feature.name)
-    if blocks := loop.validation.blocks:
-        held = sum(int((block.labels >= 0).sum()) for block in blocks)
-        logger.info("validating on %s more, held out in %d blocks", f"{held:,}", len(blocks))
-    elif not loop.validation:
-        logger.info("there is too little data to hold any out, so the last model is kept")
+    if validation.blocks:
+        held, blocks = f"{validation.class_counts.sum():,}", len(validation.blocks)
+        logger.info("validating on %s of them, held out in %d blocks", held, blocks)
+    unscored = list(itertools.compress(classes, validation.lacks(data.class_counts)))
+    if not validation:
+        logger.info("there is too little data to hold any out")
+    elif unscored:
+        logger.warning(
+            "validation has no points of %s: its scores leave them out, and the last model is kept",
+            ", ".join(unscored),
+        )
+
+
+def _describe_recipe(loop: TrainingLoop, device: torch.device) -> None:
+    spec, trainer, budget = loop.spec, loop.trainer, loop.budget
     features = ", ".join(feature.name for feature in spec.features) or "none"
     logger.info("voxels of %g m; features: %s", spec.voxel_size, features)
     name = next((name for name, v in VARIANTS.items() if v == spec.variant), "a MinkUNet")

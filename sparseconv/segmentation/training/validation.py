@@ -8,44 +8,64 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from sparseconv.datasets import Sample, Scene
+from sparseconv.datasets import Sample
 from sparseconv.datasets._scene import Scenes
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
 from sparseconv.segmentation.distributed import World
 from sparseconv.segmentation.labelling.segmenter import Segmenter
+from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.classifier import Classifier
 from sparseconv.segmentation.model.features import finite_points
 from sparseconv.segmentation.model.file import ModelSpec
 from sparseconv.segmentation.report.metrics import Scores, count_pairs, scene_confusion
-from sparseconv.segmentation.storage import CachedScenes
+from sparseconv.segmentation.report.truth import check_scene
 
 
 class Validation:
     """Checks ``scenes`` at once for what would stop the run at its first report."""
 
     def __init__(
-        self, spec: ModelSpec, scenes: Scenes | Sequence[Scene], blocks: Sequence[Sample]
+        self, spec: ModelSpec, scenes: Scenes, blocks: Sequence[Sample], stated: Conventions
     ) -> None:
-        self._scenes, self.blocks = CachedScenes(scenes), blocks
-        checksum, scored = hashlib.sha256(), False
-        for scene in self._scenes:
+        self._scenes, self.blocks = scenes, blocks
+        self.class_counts = np.zeros(len(spec.classes), np.int64)
+        checksum = hashlib.sha256()
+        for scene in scenes:
+            check_scene(scene, spec, stated)
             with naming(scene.name):
                 points, _ = finite_points(spec.features, scene.xyz, scene.attributes)
             labels = spec.classes.indices(scene.codes)
-            scored |= bool((labels >= 0).any())
+            self._count(labels)
             checksum.update(points.numpy().tobytes() + labels.tobytes())
-        if scenes and not scored:
+        if scenes and not self.class_counts.any():
             raise InputError(f"no validation point has a code of the classes {spec.classes}")
+        for block in blocks:
+            self._count(block.labels)
         self.digest = checksum.hexdigest()
 
     def __bool__(self) -> bool:
         return bool(self._scenes or self.blocks)
 
+    def lacks(self, trained_counts: Array) -> Array:
+        """A mask of the classes that are trained on, but not scored."""
+        return (trained_counts > 0) & (self.class_counts == 0)
+
+    def can_choose(self, trained_counts: Array) -> bool:
+        """Whether a better score means a better model.
+
+        Without some class, a model that has not learnt it yet does as well as any. Blocks lie
+        among the training data, so they cannot show that a model has trained for too long.
+        """
+        return bool(self._scenes) and not self.lacks(trained_counts).any()
+
     def score(self, classifier: Classifier, world: World) -> Scores:
         classes = classifier.spec.classes
         own = sum(self._confusions(classifier, world), np.zeros((len(classes),) * 2, np.int64))
         return Scores.of(np.sum(world.all_gather(own), axis=0), classes)
+
+    def _count(self, labels: Array) -> None:
+        self.class_counts += np.bincount(labels[labels >= 0], minlength=len(self.class_counts))
 
     def _confusions(self, classifier: Classifier, world: World) -> Iterator[Array]:
         for index in range(world.rank, len(self._scenes), world.size):
