@@ -49,6 +49,10 @@ class LabelledFiles(StoredScenes):
         self._units, self._intensity, self._notices = units, intensity, UnitNotices()
         self._hints = Hints(columns, decimal)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """One that was pickled by an earlier release lacks these two."""
+        self.__dict__.update({"_intensity": None, "_notices": UnitNotices()} | state)
+
     def __getitem__(self, index: int) -> Scene:
         path = self.paths[index]
         cloud = read_labelled(path, self._hints)

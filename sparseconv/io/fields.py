@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -74,6 +75,11 @@ def _valid_values(attributes: Mapping[str, Array], name: str) -> Array:
     if invalid.shape != values.shape or not invalid.any():
         return values
     return np.where(invalid, np.nan, values)
+
+
+def label_type(cloud: PointCloud, name: str, codes: list[int]) -> np.dtype[Any]:
+    """The type in which the cloud's file stores ``codes`` in the field ``name``, if it can."""
+    return cloud._source.label_type(name, codes, cloud.attributes.get(name))
 
 
 def intensity_scale(cloud: PointCloud, stated: str | None = None) -> IntensityScale:

@@ -11,7 +11,7 @@ from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
 from sparseconv.datasets._scene import UNLABELLED
 from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.errors import InputError
-from sparseconv.io.fields import find_field
+from sparseconv.io.fields import find_field, label_type
 from sparseconv.io.scans import Piece, Scan
 from sparseconv.segmentation.model import noise
 from sparseconv.segmentation.model.file import ModelSpec
@@ -106,10 +106,9 @@ class OutputFields:
             suffix += "_new"
 
     def _label_type(self) -> np.dtype[Any]:
-        source, current = self._head._source, self._head.attributes.get(self._label)
-        source.label_type(self._label, [0], current)  # refusals that are not about the codes
+        label_type(self._head, self._label, [0])  # refusals that are not about the codes
         try:
-            dtype = source.label_type(self._label, sorted(self._codes), current)
+            dtype = label_type(self._head, self._label, sorted(self._codes))
         except InputError as error:
             raise InputError(f"{error}; name a new field with --label-field") from error
         return np.dtype(np.int32) if dtype.kind == "u" and min(self._codes) < 0 else dtype
