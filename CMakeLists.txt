@@ -18,6 +18,12 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 include_directories(src)
 
+# The CPU and CUDA modules each compile these against their own kernels.
+set(SHARED_SOURCES
+  bindings/runtime.cpp common/convolution.cpp runtime/executor.cpp runtime/lower.cpp
+  runtime/lower_features.cpp runtime/lower_geometry.cpp runtime/memory.cpp runtime/plan.cpp)
+list(TRANSFORM SHARED_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/)
+
 if(SPARSECONV_CPU)
   add_subdirectory(src/cpu)
 endif()

@@ -1,6 +1,7 @@
 """Train on a fresh cloud at every step, with the cycle collector off, and watch the memory.
 
     python benchmarks/endurance.py [--scene FILE@METRES] [--steps N] [--points N] [--model NAME]
+                                   [--optimised]
 
 It prints the peaks of each fifth of the run, and fails if the last fifth's exceed the second's by
 more than a fiftieth. The first fifth fills the caches. It needs Linux.
@@ -51,12 +52,13 @@ def megabytes(device: str) -> dict[str, float]:
 def stays_flat(scene: scenes.Scene, device: str, args: argparse.Namespace) -> bool:
     points = torch.from_numpy(scene.points - scene.points.mean(0)).float().to(device)
     net = sc.models.MinkUNet(IN_CHANNELS, CLASSES, args.model).to(device)
+    run = sc.optimize_for_training(net) if args.optimised else net
     optimizer = torch.optim.AdamW(net.parameters(), fused=True)
 
     def step() -> dict[str, float]:
         x = fresh_cloud(points, scene.metres, args.points)
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            logits = net(x).features
+            logits = run(x).features
         torch.nn.functional.cross_entropy(logits.float(), x.features.argmax(1)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -79,6 +81,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--points", type=int, default=100_000, help="the most in a cloud")
     parser.add_argument("--model", default="MinkUNet34C", choices=sc.models.VARIANTS)
+    parser.add_argument("--optimised", action="store_true", help="through optimize_for_training")
     args = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)

@@ -21,4 +21,5 @@ cd "$work"
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
   python -m pytest --capture=sys -k "not cuda and not portable" "$@" \
-  tests/backends tests/blas/test_cpu.py tests/nn/test_geometry.py tests/nn/test_unit.py tests/test_grid.py
+  tests/backends tests/blas/test_cpu.py tests/nn/test_geometry.py tests/nn/test_unit.py \
+  tests/test_grid.py tests/program/test_training.py tests/program/test_random_networks.py

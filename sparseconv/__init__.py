@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from sparseconv import _moved, blas, nn
 from sparseconv.backends import options
 from sparseconv.geometry.grid import Grid
-from sparseconv.inference import optimize_for_inference
+from sparseconv.program import optimize_for_inference, optimize_for_training
 from sparseconv.tensor.collate import collate
 from sparseconv.tensor.combine import broadcast, union
 from sparseconv.tensor.dense import from_dense
@@ -36,6 +36,7 @@ __all__ = [
     "models",
     "nn",
     "optimize_for_inference",
+    "optimize_for_training",
     "options",
     "prune",
     "segmentation",

@@ -16,7 +16,13 @@ MOVED = {
     "sparseconv._grid:_restore": "sparseconv.geometry.grid:_restore",
     "sparseconv._tensor:_restore": "sparseconv.tensor.sparse_tensor:_restore",
     "sparseconv._voxelize:Voxels": "sparseconv.tensor.voxelize:Voxels",
-    "sparseconv._window:Window": "sparseconv.geometry.window:Window",
+    "sparseconv._window:Window": "sparseconv.geometry.window:StoredWindow",
+    "sparseconv.inference._optimize:Optimized": "sparseconv.program.optimize:open_stored",
+    "sparseconv.inference._optimize:_Recorder": "sparseconv.program.optimize:StoredRecorder",
+    "sparseconv.minkowski._field:TensorField": "sparseconv.minkowski._tensors:TensorField",
+    "sparseconv.minkowski._sparse_tensor:SparseTensor": (
+        "sparseconv.minkowski._tensors:SparseTensor"
+    ),
     **{
         f"sparseconv.segmentation.{old}:{name}": f"sparseconv.segmentation.{new}:{name}"
         for old, new, names in [

@@ -162,5 +162,6 @@ def randomised(net):
     for module in net.modules():
         if isinstance(module, nn.BatchNorm1d):
             for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
-                torch.nn.init.uniform_(tensor, 0.5, 1.5)
+                if tensor is not None:
+                    torch.nn.init.uniform_(tensor, 0.5, 1.5)
     return net

@@ -51,11 +51,11 @@ def cuda_target(target):
     own = backend.target
     if own < target:
         pytest.skip(f"needs sm_{target}")
-    backend.use_target(target)
+    backend.target = target
     try:
         yield
     finally:
-        backend.use_target(own)
+        backend.target = own
 
 
 def assert_near(got, want, tolerance):
@@ -142,11 +142,19 @@ class Canvas:
         return dense.movedim(1, -1)[self._index(coords, stride, unit)]
 
 
-def dense_convolution(layer, features, weight, bias, x, y):
+def padding_of(size, stride, covers_cell=True):
+    """Centred if odd, but no further back than leaves the cell covered."""
+    centred = [k // 2 * (k % 2) for k in size]
+    axes = zip(centred, size, stride, strict=True)
+    return [min(p, k - s) if covers_cell and k >= s else p for p, k, s in axes]
+
+
+def dense_convolution(layer, features, weight, bias, x, y, covers_cell=True):
     """``layer`` from the sites of ``x`` to those of ``y``, by torch's dense convolution."""
     transposed, dims, canvas = isinstance(layer, sc.nn.ConvTranspose), layer.dims, Canvas(x)
     unit = y.stride if transposed else x.stride
-    padding = [k // 2 * d * (k % 2) for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
+    steps = padding_of(layer.kernel_size, layer.stride, covers_cell)
+    padding = [p * d for p, d in zip(steps, layer.dilation, strict=True)]
     geometry = {"stride": layer.stride, "dilation": layer.dilation, "groups": layer.groups}
     kernel = weight.unflatten(0, layer.kernel_size[::-1]).permute(*range(dims + 1, -1, -1))
     dense = canvas.paint(features, x.coords, x.stride, unit)
@@ -160,10 +168,10 @@ def dense_convolution(layer, features, weight, bias, x, y):
     )
 
 
-def dense_pooling(layer, features, x, y):
+def dense_pooling(layer, features, x, y, covers_cell=True):
     """Three-dimensional pooling, by torch's dense pooling."""
     canvas, size, stride = Canvas(x), layer.kernel_size, layer.stride
-    padding = [0 if size == stride else k // 2 * (k % 2) for k in size]
+    padding = padding_of(size, stride, covers_cell or size == stride)
 
     def pooled(op, values, fill=0.0, **options):
         dense = canvas.paint(values, x.coords, x.stride, x.stride, fill)
@@ -182,6 +190,19 @@ def with_gradients(out, inputs):
     """``out``, then the gradients of ``inputs`` under an upstream that every float type holds."""
     upstream = torch.randint(-8, 9, out.shape, generator=torch.Generator().manual_seed(1)) / 8
     return [out, *torch.autograd.grad(out, inputs, upstream.to(out))]
+
+
+def steps_of(fast):
+    """The operations on features in each program that an optimised model has made."""
+    programs = (getattr(each, "piece", each).program for each in fast._runner.pieces)
+    return [
+        [step.operation.name for step in steps if types[step.outputs[0]].kind.name == "FEATURES"]
+        for types, _, steps, _ in programs
+    ]
+
+
+def times_planned(fast):
+    return sum(getattr(each, "times_planned", 0) for each in fast._runner.pieces)
 
 
 class EveryLayer(torch.nn.Module):

@@ -81,19 +81,21 @@ def test_tracers_that_would_freeze_a_cloud_are_refused(trace):
 def test_every_operator_passes_opcheck(place):
     ops, x = torch.ops.sparseconv, cloud(40, 8, place)
     feats, coords, offsets = x.features, x.coords, [0, 0, 0, 1, 0, 0]
-    table = ops.neighbours(coords, coords, offsets)
+    hashed = ops.hash_table(coords)
+    table = ops.neighbours(coords, hashed, coords, offsets)
     rows, cols = ops.entries(table)
     starts = torch.searchsorted(rows, torch.arange(41, device=place), out_int32=True)
     pattern, weight = [rows, cols, starts], torch.randn(2, 8, 5, device=place)
+    vector, *norm = torch.rand(5, 5, device=place)
     arguments = {
         "cells": (coords, [2, 2, 2]),
-        "neighbours": (coords, coords, offsets),
+        "reach": (coords, offsets, [1, 2, 1], [6, 6, 6]),
+        "hash_table": (coords,),
+        "neighbours": (coords, hashed, coords, offsets),
         "transpose": (table, coords),
         "entries": (table,),
-        "convolve": (feats, weight, table, False),
-        "weight_gradient": (feats, feats, table, torch.float32),
-        "depthwise": (feats, weight[..., 0], None, table, False),
-        "depthwise_gradient": (feats, feats, table),
+        "convolve": (feats, weight, table, False, 1, False, vector, *norm, 1e-5, None, True),
+        "weight_gradient": (feats, feats, table, True, 2, torch.float32),
         "spmm": (pattern, torch.randn(len(rows), device=place), feats),
         "sddmm": (pattern, feats, feats),
         "average_weights": (pattern, torch.float32),

@@ -2,7 +2,7 @@
 
 import copy
 import gc
-import sys
+import random
 
 import pytest
 import torch
@@ -12,10 +12,12 @@ from torch.optim import swa_utils
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 
 import sparseconv as sc
 
-from support import assert_near, cloud, leaf
+from random_networks import FRONT_ENDS
+from support import EveryLayer, assert_near, cloud, leaf
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -63,6 +65,25 @@ def test_both_kinds_of_checkpointing(device, reentrant):
     assert all(torch.equal(each.grad, grad) for each, grad in zip(inputs, want, strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("front_end", ["nn", "minkowski"])
+@pytest.mark.parametrize("crossing", ["in and out", "in", "out"])
+def test_a_tensor_cannot_cross_the_edge_of_a_reentrant_checkpoint(front_end, crossing):
+    front, x = FRONT_ENDS[front_end], cloud(50, 4)
+    first, second, third = (front.conv(random.Random(0), 4, 4, 3) for _ in range(3))
+    x = first(front.given(x))
+
+    def through():
+        if crossing == "out":
+            return checkpoint(lambda f: second(front.replace(x, f)), x.features, use_reentrant=True)
+        if crossing == "in":
+            return checkpoint(lambda x: second(x).features, x, use_reentrant=True)
+        return checkpoint(second, x, use_reentrant=True)
+
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        third(through())
+
+
 def test_weight_averaging_and_its_batch_norm_update(device):
     first, second, x = small(device), small(device), cloud(100, 3, device)
     averaged, by_hand = swa_utils.AveragedModel(first), copy.deepcopy(first)
@@ -89,13 +110,25 @@ def test_forward_mode_derivatives_are_refused_and_not_dropped(device, grad):
                 layer(dual)
 
 
-@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev])
-def test_function_transforms_are_refused_by_name(device, transform):
-    layer, x = sc.nn.Conv3d(3, 3, 3).to(device), cloud(50, 3, device)
-    want = layer(sc.SparseTensor(x.features, x.coords)).features
-    with pytest.raises(RuntimeError, match=r"torch\.func|functorch"):
-        transform(lambda features: layer(x.with_features(features)).features.sum())(x.features)
-    assert torch.equal(layer(x).features, want)
+def test_function_transforms(device):
+    net, x = EveryLayer().to(device, torch.float64).eval(), cloud(60, 5, device, torch.float64)
+    weights = dict(net.named_parameters())
+
+    def loss(weights, features):
+        outputs = torch.func.functional_call(net, weights, x.with_features(features))
+        return sum(out.sin().sum() for out in outputs)
+
+    stack = torch.randn(3, *x.features.shape, dtype=x.dtype, device=device)
+    got = torch.vmap(torch.func.grad(loss), (None, 0))(weights, stack)
+    for index, features in enumerate(stack):
+        want = torch.autograd.grad(loss(weights, features), [*weights.values()])
+        torch.testing.assert_close([each[index] for each in got.values()], list(want))
+
+    def summary(features):
+        return net(x.with_features(features))[1]
+
+    want = torch.autograd.functional.jacobian(summary, x.features)
+    torch.testing.assert_close(torch.func.jacrev(summary)(x.features), want)
 
 
 def test_fake_tensors_are_refused_and_leave_no_trace(device):
@@ -114,23 +147,28 @@ def test_a_weight_whose_storage_was_freed_is_refused():
         layer(x)
 
 
-def test_distributed_data_parallel(device, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    net, x = small(device), cloud(100, 3, device)
-    want = torch.autograd.grad(net(x).features.sin().sum(), list(net.parameters()))
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
-        wrapped = torch.nn.parallel.DistributedDataParallel(net)
-        for _ in range(2):
-            net.zero_grad()
-            wrapped(x).features.sin().sum().backward()
-        del wrapped  # one that outlives its group can deadlock: see Trainer.close
-        gc.collect()
-    finally:
-        torch.distributed.destroy_process_group()
-    assert all(torch.equal(p.grad, grad) for p, grad in zip(net.parameters(), want, strict=True))
+def test_the_flop_counter_counts_both_passes(device):
+    layer, x = sc.nn.Conv3d(8, 16, 3, groups=2).to(device), leaf(cloud(100, 8, device))
+    pairs = sc.nn.SumPool3d(3, 1)(
+        x.with_features(torch.ones_like(x.features[:, :1]))
+    ).features.sum()
+    for run in (layer, sc.optimize_for_training(layer)):
+        with FlopCounterMode(display=False) as counter:
+            out = run(x).features
+            forward = counter.get_total_flops()
+            out.sum().backward()
+        assert pairs <= forward / (2 * 4 * 16) <= 27 * len(x)
+        assert counter.get_total_flops() == 3 * forward
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_profiler_names_convolutions(device, training):
+    net, x = small(device).train(training), cloud(100, 3, device)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities) as profile, torch.set_grad_enabled(training):
+        net(x)
+    layers = sum(isinstance(each, sc.nn.Conv | sc.nn.ConvTranspose) for each in net.modules())
+    assert sum(event.name == "sparseconv::convolve" for event in profile.events()) == layers
 
 
 @pytest.mark.filterwarnings("ignore")

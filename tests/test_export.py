@@ -76,3 +76,21 @@ def test_sparse_tensors_cross_the_graph_s_boundary(device):
         y = form.module()(other)
         assert torch.equal(y.coords, other.coords)
         assert_near(y.features, net(other).features, 1e-5)
+
+
+class FromPoints(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(sc.nn.Conv3d(3, 4, 3), sc.nn.MaxPool3d(2))
+
+    def forward(self, points):
+        x, inverse = sc.voxelize(points, points, 0.1)
+        return x.features[inverse], self.net(x).dense((5, 5, 5))
+
+
+def test_voxelising_pooling_and_dense_tensors_are_exported(device):
+    net, shapes = FromPoints().to(device), ({0: torch.export.Dim("points")},)
+    program = torch.export.export(net, (torch.rand(100, 3, device=device),), dynamic_shapes=shapes)
+    for count in (30, 500):
+        points = torch.rand(count, 3, device=device)
+        torch.testing.assert_close(program.module()(points), net(points))

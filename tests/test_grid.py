@@ -1,9 +1,11 @@
+import re
+
 import pytest
 import torch
 
 import sparseconv as sc
 
-from support import cells_of, random_coords, sites_of
+from support import cells_of, cloud, random_coords, sites_of
 
 LOW, HIGH = -(2**31), 2**31 - 1
 
@@ -48,12 +50,14 @@ def test_strided_grids_and_maps_are_shared(device):
     assert x.grid.strided(2).coords is x.grid.strided(2).coords
     assert x.grid.strided(2).parent is x.grid
     layers = [sc.nn.Conv3d(2, 2, 3), sc.nn.Conv3d(2, 5, 3), sc.nn.Conv3d(2, 2, 3, dilation=2)]
-    first, second, dilated = (layer._kernel_map(x.grid, x.grid) for layer in layers)
+    first, second, dilated = (layer._geometry.kernel_map(x.grid, x.grid) for layer in layers)
     assert first is second
     assert first is not dilated
     coarse = x.grid.strided(2)
-    down = sc.nn.Conv3d(2, 2, 2, 2)._kernel_map(x.grid, coarse)
-    assert sc.nn.ConvTranspose3d(2, 2, 2, 2)._kernel_map(coarse, x.grid).T.links is down.links
+    down = sc.nn.Conv3d(2, 2, 2, 2)._geometry.kernel_map(x.grid, coarse)
+    assert (
+        sc.nn.ConvTranspose3d(2, 2, 2, 2)._geometry.kernel_map(coarse, x.grid).T.links is down.links
+    )
 
 
 def test_a_grid_does_not_follow_later_writes_to_its_input(device):
@@ -95,3 +99,24 @@ def test_bad_coordinates_are_named(device, coords, options, error, message):
 def test_any_integer_type_is_taken(dtype):
     coords = random_coords(10)
     assert torch.equal(sc.Grid(coords.to(dtype)).coords, coords)
+
+
+@pytest.mark.parametrize(("stride", "site"), [(2, [0, 4, -3, 0]), ((1, 1, 4), [1, 3, 3, 6])])
+def test_sites_off_their_stride_are_refused(device, stride, site):
+    coords = torch.tensor([[0, 0, 0, 0], site], device=device)
+    with pytest.raises(ValueError, match=re.escape(f"{site} is not on the tensor stride")):
+        sc.Grid(coords, stride=stride)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_derived", [False, True])
+def test_a_grid_whose_coords_were_written_to_is_refused(device, mode, is_derived):
+    layer = sc.nn.SumPool3d(3, 1)
+    with mode():
+        x = cloud(50, 2, device)
+        x = sc.nn.SumPool3d(2)(x) if is_derived else x
+        layer(x)
+        x.coords[:, 1:].mul_(2)
+        for use in (layer, sc.optimize_for_inference(layer), sc.SparseTensor.dense):
+            with pytest.raises(RuntimeError, match="changed in place"):
+                use(x)

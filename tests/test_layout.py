@@ -1,6 +1,7 @@
 """The shape of the package: which way imports point, and what is public."""
 
 import ast
+import graphlib
 import importlib
 import subprocess
 import sys
@@ -19,7 +20,7 @@ LAYERS = [
     ["datasets"],
     ["models", "io"],
     ["minkowski"],
-    ["inference"],
+    ["program"],
     ["nn"],
     ["tensor"],
     ["functional"],
@@ -60,10 +61,25 @@ def test_imports_point_one_way():
     assert not wrong
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        ".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file
+        for file in ROOT.rglob("*.py")
+    }
+
+    def modules_in(file):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ImportFrom):
+                yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+    graph = {name: set(modules_in(file)) & files.keys() for name, file in files.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)
+
+
 def test_importing_loads_nothing_heavier_than_torch():
     script = (
         "import sys, numpy, torch; before = set(sys.modules); import sparseconv; "
-        "print(*set(sys.modules) - before)"
+        "assert not torch.cuda.is_initialized(); print(*set(sys.modules) - before)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT.parent)
     others = {name.split(".")[0] for name in loaded.split()} - sys.stdlib_module_names

@@ -10,15 +10,29 @@ from support import assert_near, cloud, leaf, sites_of, with_gradients
 
 
 @pytest.mark.parametrize("stride", [1, 4])
-def test_interpolation_is_grid_sample(device, stride):
+def test_interpolation_is_grid_sample_over_the_sites_present(device, stride):
     x = leaf(cloud(200, 3, device, torch.float64, stride, extent=6))
-    cells = torch.rand(2, 50, 3, dtype=torch.float64, device=device) * 8 - 1.5
+    cells = (torch.rand(2, 50, 3, dtype=torch.float64, device=device) * 9 - 1.5).requires_grad_()
     batch = torch.arange(2, device=device).repeat_interleave(50)
     got = sc.interpolate(x, cells.flatten(0, 1) * stride * 0.1, 0.1, batch=batch)
-    want = F.grid_sample(x.dense(6), (cells.flip(2) / 2.5 - 1)[:, None, None], align_corners=True)
-    results = (with_gradients(y, [x.features]) for y in (got, want.flatten(2).mT.flatten(0, 1)))
-    for pair in zip(*results, strict=True):
-        assert_near(*pair, 1e-12)
+    both = sc.cat([x, x.with_features(torch.ones_like(x.features[:, :1]))]).dense(6)
+    sampled = F.grid_sample(both, (cells.flip(2) / 3 - 1)[:, None, None], align_corners=False)
+    sums, shares = sampled.flatten(2).mT.flatten(0, 1).split([3, 1], 1)
+    assert 0 < (shares == 0).sum() < 90
+    want = sums / torch.where(shares > 0, shares, 1)
+    for pair in zip(*(with_gradients(y, [x.features, cells]) for y in (got, want)), strict=True):
+        assert_near(*pair, 1e-10)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3, 4])
+def test_interpolation_agrees_with_voxelize(device, dims):
+    scattered = torch.randn(60, dims, device=device) * 3
+    x, _ = sc.voxelize(scattered, torch.full((60, 1), 7.0, device=device), 0.3)
+    for y in (x, sc.nn.AvgPool(2, dims=dims)(x)):
+        assert_near(sc.interpolate(y, scattered, 0.3), torch.full((60, 1), 7.0), 1e-6)
+    centres = (x.coords[:, 1:].double() + 0.5) * 0.3
+    x = x.with_features(torch.randn(len(x), 2, device=device))
+    assert_near(sc.interpolate(x, centres, 0.3), x.features, 1e-6)
 
 
 @pytest.mark.parametrize("dims", [1, 2, 4])
@@ -36,8 +50,9 @@ def test_splatting_is_the_transpose_of_interpolation(device, dims):
 def test_no_corner_wraps_around_int32(device):
     coords = torch.tensor([[0, 2**31 - 1], [0, -(2**31)]], device=device)
     x = sc.SparseTensor(torch.tensor([[2.0], [100.0]], device=device), coords)
-    points = torch.tensor([[2**31 - 0.5]], dtype=torch.float64, device=device)
-    assert sc.interpolate(x, points, 1).item() == 1
+    points = torch.tensor([[2**31 - 0.25]], dtype=torch.float64, device=device)
+    assert sc.interpolate(x, points, 1).item() == 2
+    assert sc.interpolate(x, -points, 1).item() == 100
     with pytest.raises(ValueError, match="int32"):
         sc.splat(points, points, 1)
 

@@ -123,3 +123,14 @@ def test_to_casts_the_features_alone():
 def test_mismatches_name_both_sides(call, error, message):
     with pytest.raises(error, match=message):
         call(cloud(10, 2))
+
+
+def test_attributes_can_be_added_and_are_stored():
+    x = cloud(10, 2)
+    x.scene = "kitchen"
+    assert pickle.loads(pickle.dumps(x)).scene == "kitchen"
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3, 4])
+def test_a_dense_tensor_is_contiguous(device, dims):
+    assert cloud(10, 3, device, dims=dims).dense(8).is_contiguous()

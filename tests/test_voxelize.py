@@ -93,3 +93,25 @@ def test_collate_keeps_numbers_and_names():
     assert (x.batch_size, labels.tolist(), names) == (4, [7, 8], ["a", "b"])
     with pytest.raises(ValueError, match=r"sample 0 has 2 channels.*sample 1 has 3"):
         sc.collate([cloud(4, 2), cloud(4, 3)])
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda rows: rows, torch.clone, torch.Tensor.numpy, torch.Tensor.int]
+)
+def test_collate_shifts_each_inverse_by_its_own_tensor(copied):
+    def sample(points):
+        coarse, fine = (sc.voxelize(points, points, size) for size in (0.5, 0.1))
+        return coarse.tensor, fine.tensor, copied(fine.inverse), copied(coarse.inverse)
+
+    samples = [sample(torch.rand(count, 3)) for count in (40, 70, 55)]
+    batch = sc.collate(samples)
+    for tensor, rows in ((0, 3), (1, 2)):
+        want = torch.cat([each[tensor].features[each[rows]] for each in samples])
+        assert torch.equal(batch[tensor].features[batch[rows]], want)
+
+
+def test_collate_refuses_what_could_be_labels_or_an_inverse():
+    x = cloud(3, 1)
+    with pytest.raises(ValueError, match="labels or an inverse map"):
+        sc.collate([(x, torch.tensor([2, 0, 1]))] * 2)
+    assert sc.collate([{"x": x, "labels": torch.tensor([2, 0, 1])}] * 2)["labels"].max() == 2

@@ -5,18 +5,20 @@ from __future__ import annotations
 import warnings
 from functools import cache
 from importlib import import_module
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from sparseconv.backends import torch_internals
 from sparseconv.backends._options import chosen
 from sparseconv.backends.contract import Backend
 from sparseconv.backends.portable import Portable
+from sparseconv.backends.torch_internals import is_watched
 from sparseconv.backends.traced import Traced
+from sparseconv.backends.watched import Watched, count_flops_in
 
 _PORTABLE = Portable()
-_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _REMEDY = {
     "cpu": "Reinstall sparseconv with a C++ compiler on the PATH",
     "cuda": "Reinstall sparseconv with nvcc on the PATH, or with SPARSECONV_CUDA=wheels set",
@@ -28,30 +30,48 @@ def select(tensor: Tensor) -> Backend:
     """The back end for work on ``tensor``, under the current `options`."""
     if torch.compiler.is_compiling():
         return _TRACED
-    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
-        _refuse_tracers()
-    if forward_ad._current_level >= 0:  # a native kernel would drop the tangents without a word
-        raise NotImplementedError("sparseconv has no forward-mode derivatives; use reverse mode")
-    wanted = chosen["backend"]
+    return _watched(tensor) if is_watched() else backend_for(tensor.device)
+
+
+def backend_for(device: torch.device) -> Backend:
+    """The one that does the work in the end, whichever tools of torch's are in use."""
+    wanted = chosen().backend
     if wanted == "auto":
-        return _automatic(tensor.device)
+        return _automatic(device)
     if wanted == "portable":
         return _PORTABLE
-    if tensor.device.type != wanted:
-        raise ValueError(f"the {wanted} back end was asked for, but a tensor is on {tensor.device}")
-    return _native(tensor.device)
+    if device.type != wanted:
+        raise ValueError(f"the {wanted} back end was asked for, but a tensor is on {device}")
+    return _native(device)
 
 
 _TRACED = Traced(select)
 
 
+def _watched(tensor: Tensor) -> Backend:
+    _refuse_tracers()
+    operators = None
+    for mode in torch_internals.dispatch_modes():
+        if not hasattr(mode, "before_kernel"):
+            operators = _TRACED
+            count_flops_in(mode)
+        elif tensor.is_floating_point() or tensor.is_complex():
+            mode.before_kernel()  # an optimised model's own, which cannot see a native call
+    backend, is_transformed = backend_for(tensor.device), torch_internals.is_transforming()
+    if operators or is_transformed or torch_internals.is_profiling():
+        return cast(Backend, Watched(backend, operators, is_transformed))
+    return backend
+
+
 def _refuse_tracers() -> None:
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None:
+    if torch_internals.is_forward_mode():  # a native kernel would drop the tangents without a word
+        raise NotImplementedError("sparseconv has no forward-mode derivatives; use reverse mode")
+    if torch_internals.is_jit_tracing() or torch_internals.is_make_fx():
         raise RuntimeError(
             "torch.jit.trace and make_fx would freeze this cloud's sites and kernel maps into the "
             "graph; use torch.export or torch.compile"
         )
-    if torch._C._get_dispatch_mode(_FAKE) is not None:
+    if torch_internals.is_fake_mode():
         raise RuntimeError(
             "the sizes of sparse results depend on coordinates, which have no values under "
             "FakeTensorMode; use torch.export or torch.compile"

@@ -1,13 +1,45 @@
-"""What `_cpu` and `_cuda` both define. The headers in src/common say what each does."""
+"""What `_cpu` and `_cuda` both define. The headers in src/common say what each does.
+
+A call that takes an optional workspace returns zero, the bytes that it lacked, or minus the view of
+the map that it lacked.
+"""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from sparseconv.backends.contract import Links, Pattern, Sites
+from sparseconv.backends.contract import Epilogue, Links, Norm, Pattern, Sites
 
 _Stream: TypeAlias = tuple[int, int]
+
+class Settings:
+    def __init__(self, target: int, tf32: bool, algorithm: int, /) -> None: ...
+
+class ProgramPlan:
+    arena_bytes: int
+    constant_bytes: int
+    grids: list[int]
+    def __init__(
+        self,
+        types: Sequence[Any],
+        stages: Sequence[Any],
+        external: Sequence[int],
+        constant: Sequence[int],
+        capacities: Sequence[int],
+        settings: Settings,
+        stream: _Stream,
+        /,
+    ) -> None: ...
+    def offset(self, value: int, /) -> int: ...
+
+class Executor:
+    def __init__(self, plan: ProgramPlan, arena: Tensor, constants: Tensor, /) -> None: ...
+    def bind(self, addresses: Sequence[int], /) -> None: ...
+    def prepare(self, stream: _Stream, /) -> None: ...
+    def set_rows(self, grid: int, rows: int, stream: _Stream, /) -> None: ...
+    def run(self, stage: int, stream: _Stream, /) -> None: ...
+    def statuses(self, stream: _Stream, /) -> list[list[int]]: ...
 
 def hash_table_bytes(rows: int, /) -> int: ...
 def build_hash_table(
@@ -46,16 +78,82 @@ def row_argmax(pattern: Pattern, dense: Tensor, winners: Tensor, stream: _Stream
 def route(
     transposed: Pattern, winners: Tensor, grad: Tensor, out: Tensor, stream: _Stream, /
 ) -> None: ...
-def depthwise(
-    feats: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    links: Links,
-    out: Tensor,
+def reach(
+    sites: Sites,
+    offsets: Tensor,
+    most: int,
+    lattice: Sequence[int],
+    bounds: Sequence[int],
+    coords: Tensor,
+    status: Tensor,
+    settings: Settings,
+    workspace: Tensor | None,
     stream: _Stream,
     /,
-) -> None: ...
-def depthwise_gradient_bytes(links: Links, out: Tensor, /) -> int: ...
-def depthwise_gradient(
-    feats: Tensor, grad: Tensor, links: Links, out: Tensor, workspace: Tensor, stream: _Stream, /
-) -> None: ...
+) -> int: ...
+def view_bytes(links: Links, view: int, /) -> int: ...
+def make_view(
+    links: Links,
+    view: int,
+    buffer: Tensor,
+    settings: Settings,
+    workspace: Tensor | None,
+    stream: _Stream,
+    /,
+) -> int: ...
+def convolve(
+    feats: Tensor,
+    more: Tensor | None,
+    weight: Tensor,
+    groups: int,
+    transposed: bool,
+    links: Links,
+    epilogue: Epilogue,
+    out: Tensor,
+    settings: Settings,
+    workspace: Tensor | None,
+    stream: _Stream,
+    /,
+) -> int: ...
+def weight_gradient(
+    feats: Tensor,
+    grad: Tensor,
+    links: Links,
+    out: Tensor,
+    groups: int,
+    settings: Settings,
+    workspace: Tensor | None,
+    stream: _Stream,
+    /,
+) -> int: ...
+def batch_norm(
+    feats: Tensor,
+    norm: Norm | None,
+    source: int,
+    batches: Tensor | None,
+    momentum: float | None,
+    residual: Tensor | None,
+    relu: bool,
+    out: Tensor,
+    statistics: Tensor | None,
+    settings: Settings,
+    workspace: Tensor | None,
+    stream: _Stream,
+    /,
+) -> int: ...
+def batch_norm_backward(
+    feats: Tensor,
+    out: Tensor | None,
+    statistics: Tensor,
+    grad: Tensor,
+    relu: bool,
+    is_fixed: bool,
+    for_feats: Tensor,
+    for_weight: Tensor,
+    for_bias: Tensor,
+    for_residual: Tensor | None,
+    settings: Settings,
+    workspace: Tensor | None,
+    stream: _Stream,
+    /,
+) -> int: ...

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from sparseconv.backends.contract import INT32, MAX_ROWS
+from sparseconv.backends.torch_internals import assert_in_graph
 
 MAX_DIMS = 7
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -68,6 +69,14 @@ def integer_coords(coords: Tensor) -> None:
         raise ValueError(f"coords may have at most {MAX_ROWS} rows, got {coords.shape[0]}")
 
 
+def none_of(wrong: Tensor, rule: str, explain: Callable[[int], str]) -> None:
+    """Raise if any of ``wrong`` [N] is true, and ``explain`` the first. A graph cites ``rule``."""
+    if torch.compiler.is_compiling():
+        assert_in_graph(~wrong.any(), rule)
+    elif wrong.any():
+        raise ValueError(explain(int(torch.nonzero(wrong)[0])))
+
+
 def to_int32(name: str, coords: Tensor) -> Tensor:
     """A contiguous int32 copy of whole-numbered ``coords``, which must fit."""
     narrow = coords.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
@@ -75,8 +84,6 @@ def to_int32(name: str, coords: Tensor) -> Tensor:
         return narrow
     wide = coords if coords.is_floating_point() else coords.long()
     fits = (wide >= (INT32.min if coords.dtype.is_signed else 0)) & (wide <= INT32.max)
-    if torch.compiler.is_compiling():
-        torch._assert_async(fits.all(), f"{name} must fit in int32")
-    elif not fits.all():
-        raise ValueError(f"{name} must fit in int32, got {wide[~fits][0].item():.0f}")
+    rule = f"{name} must fit in int32"
+    none_of(~fits.flatten(), rule, lambda at: f"{rule}, got {wide.flatten()[at].item():.0f}")
     return narrow

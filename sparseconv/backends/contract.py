@@ -5,7 +5,9 @@ Callers validate; back ends trust their arguments. Results are the same bits on 
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,6 +31,19 @@ def batch_of(first: torch.Size, second: torch.Size) -> torch.Size:
     return second if not first or (second and first[0] == 1) else first
 
 
+def output_channels(weight: Tensor, groups: int, transposed: bool) -> int:
+    return weight.shape[1] * groups if transposed else weight.shape[2]
+
+
+def flattened(offsets: Offsets) -> list[int]:
+    return [step for offset in offsets for step in offset]
+
+
+def most_on_lattice(offsets: Offsets, lattice: tuple[int, ...]) -> int:
+    """How many of ``offsets`` can take one site to multiples of ``lattice``."""
+    return max(Counter(tuple(map(operator.mod, each, lattice)) for each in offsets).values())
+
+
 def check_entries(count: int) -> None:
     if count > INT32.max:
         raise ValueError(f"a sparse matrix may have {INT32.max} entries, got {count}")
@@ -44,12 +59,13 @@ class Sites:
     """Rows of int32 coordinates [N, 1 + D], batch index first.
 
     With ``count``, an int32 scalar on the device, only that many rows are in use and N is a
-    capacity. That lets one CUDA graph serve clouds of many sizes.
+    capacity. That lets a GPU make one grid from another with no read-back between them.
     """
 
     coords: Tensor
     count: Tensor | None = None
     hash_table: Tensor | None = None
+    traced_table: Tensor | None = None  # the hash table as a compiled graph knows it
 
 
 @dataclass(eq=False, slots=True)
@@ -57,11 +73,10 @@ class Links:
     """One direction of a kernel map: ``table[k, m]`` is the row that output m reads, or -1.
 
     If ``mirrored``, row k of the table goes with the weights of offset K - 1 - k. Back ends
-    keep what they derive from the table in ``views``. ``count`` is the output's, as in `Sites`.
+    keep what they derive from the table in ``views``.
     """
 
     table: Tensor
-    count: Tensor | None = None
     mirrored: bool = False
     views: dict[Any, Any] = field(default_factory=dict)
 
@@ -85,17 +100,12 @@ class Norm(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What follows a convolution's sum, in this order.
-
-    ``kept`` promises that the weight, bias and norm never change, and is where a back end may
-    keep what it derives from them.
-    """
+    """What follows a convolution's sum, in this order. The result is rounded once, after it."""
 
     bias: Tensor | None = None
     norm: Norm | None = None
     residual: Tensor | None = None
     relu: bool = False
-    kept: dict[Any, Any] | None = None
 
     def apply(self, sums: Tensor) -> Tensor:
         """The definition, in the type of ``sums`` [M, C]."""
@@ -111,6 +121,16 @@ class Epilogue(NamedTuple):
         return sums.relu() if self.relu else sums
 
 
+class Tracking(NamedTuple):
+    """A batch norm uses the batch's statistics, and adds them to the running ones that it has.
+
+    With no ``momentum``, those are the average of all ``batches`` so far.
+    """
+
+    batches: Tensor | None
+    momentum: float | None
+
+
 class Survey(NamedTuple):
     """What a first look at some coordinates found."""
 
@@ -123,30 +143,29 @@ def cell_overflow(stride: tuple[int, ...]) -> ValueError:
     return ValueError(f"at tensor stride {stride}, a cell starts below the int32 range")
 
 
+def reach_overflow() -> ValueError:
+    return ValueError("expanded coordinates must fit in int32")
+
+
 class FusedNorm(ABC):
-    """``relu(batch_norm(feats) + residual)`` on the batch's statistics, for two rows or more."""
+    """Kernels for ``relu(batch_norm(feats) + residual)``, which round once."""
 
     @abstractmethod
-    def forward(
-        self,
-        feats: Tensor,
-        norm: Norm,
-        batches: Tensor | None,
-        momentum: float | None,
-        residual: Tensor | None,
-        relu: bool,
+    def normalise(self, feats: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tensor:
+        """On the statistics in ``norm``."""
+
+    @abstractmethod
+    def batch_norm(
+        self, feats: Tensor, norm: Norm, tracking: Tracking, residual: Tensor | None, relu: bool
     ) -> tuple[Tensor, Tensor]:
-        """The result, and the statistics that `backward` needs.
-
-        Updates the running statistics in ``norm``, and ``batches``, unless they are None.
-        """
+        """On the statistics of two rows or more. Also gives them, for the next two methods."""
 
     @abstractmethod
-    def again(self, feats: Tensor, statistics: Tensor, relu: bool) -> Tensor:
-        """The result of a `forward` that had no residual, bit for bit."""
+    def batch_norm_again(self, feats: Tensor, statistics: Tensor, relu: bool) -> Tensor:
+        """The result of a `batch_norm` that had no residual, bit for bit."""
 
     @abstractmethod
-    def backward(
+    def batch_norm_backward(
         self, feats: Tensor, out: Tensor | None, statistics: Tensor, grad: Tensor, relu: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The gradients of the features, weight, bias and residual.
@@ -185,6 +204,8 @@ class VendorLibrary(ABC):
 
 class Backend(ABC):
     name: str
+    is_traced = False  # its methods only add operators to a graph
+    is_transformed = False  # it serves a transform of `torch.func`
 
     def fused_norm(self, feats: Tensor) -> FusedNorm | None:
         """Kernels that beat torch's own batch norm on ``feats``, if this back end has any."""
@@ -227,6 +248,15 @@ class Backend(ABC):
         return levels[1:]
 
     @abstractmethod
+    def reach(
+        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
+    ) -> Sites:
+        """The distinct ``site + offset`` that are multiples of ``lattice``, site by site.
+
+        With ``bounds``, only those from zero to below them.
+        """
+
+    @abstractmethod
     def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
         """The row of ``sites`` at each offset from each query, or -1: int32 [K, M]."""
 
@@ -240,42 +270,39 @@ class Backend(ABC):
         return outputs.int(), table[offsets, outputs]
 
     @abstractmethod
-    def convolve(self, feats: Tensor, weight: Tensor, links: Links, epilogue: Epilogue) -> Tensor:
+    def convolve(
+        self,
+        feats: Tensor,
+        weight: Tensor,
+        links: Links,
+        epilogue: Epilogue,
+        groups: int = 1,
+        transposed: bool = False,
+    ) -> Tensor:
         """``epilogue(sum over k of feats[table[k]] @ weight[k])``, in the type of ``feats``.
 
-        ``feats`` is [N, C_in] and ``weight`` [K, C_in, C_out], of any float type and strides.
+        ``feats`` is [N, C_in] and ``weight`` [K, C_in / groups, C_out], of any float type and
+        strides. If ``transposed``, each group's matrices are transposed first.
         """
 
     def cat(self, parts: Sequence[Tensor]) -> Tensor:
         """Matrices side by side. Autograd follows this."""
         return torch.cat(tuple(parts), 1)
 
-    def convolve_joined(
-        self, parts: tuple[Tensor, Tensor], weight: Tensor, links: Links, epilogue: Epilogue
-    ) -> Tensor:
-        """`convolve` on two matrices of one type, side by side."""
-        return self.convolve(self.cat(parts), weight, links, epilogue)
-
-    def reads_joined(self, parts: tuple[Tensor, Tensor]) -> bool:
-        """Whether `convolve_joined` would do without a copy of them."""
-        return False
-
     @abstractmethod
     def weight_gradient(
-        self, feats: Tensor, grad: Tensor, links: Links, dtype: torch.dtype
+        self,
+        feats: Tensor,
+        grad: Tensor,
+        links: Links,
+        groups: int,
+        dtype: torch.dtype,
+        out_first: bool = False,
     ) -> Tensor:
-        """``feats[table[k]].T @ grad`` for each row k of the table: [K, C_in, C_out]."""
+        """The gradient of the weight in `convolve`: [K, C_in / groups, C_out].
 
-    @abstractmethod
-    def depthwise(self, feats: Tensor, weight: Tensor, bias: Tensor | None, links: Links) -> Tensor:
-        """``bias + sum over k of feats[table[k]] * weight[k]``, in the type of ``feats``.
-
-        ``weight`` [K, C] and ``bias`` [C] have the accumulator's type.
+        ``out_first`` asks for the memory order [C_out, K, C_in / groups], which saves a copy.
         """
-
-    @abstractmethod
-    def depthwise_gradient(self, feats: Tensor, grad: Tensor, links: Links) -> Tensor:
-        """``(feats[table[k]] * grad).sum(0)`` for each k: [K, C], in the accumulator's type."""
 
     @abstractmethod
     def spmm(self, pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:

@@ -6,43 +6,62 @@ Everything is allocated here, through torch. The native side sees pointers and s
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparseconv.backends.contract import (
+    MAX_ROWS,
     Backend,
+    Epilogue,
+    FusedNorm,
     Links,
+    Norm,
     Offsets,
     Pattern,
     Sites,
     Survey,
+    Tracking,
     accumulator,
     batch_of,
     cell_overflow,
+    most_on_lattice,
+    output_channels,
+    reach_overflow,
     resolved,
 )
+
+STATISTICS = 5  # rows that a norm keeps of a batch. The mean and the unbiased variance come first.
+_BATCH, _RUNNING, _GIVEN = range(3)  # where a norm's kernel gets them
+_most_on_lattice = cache(most_on_lattice)
 
 
 @cache
 def _offsets_on(device: torch.device, offsets: Offsets) -> tuple[Tensor, bool]:
     """The offsets as int64 [K, D], and whether reversing their order negates them.
 
-    Never evicted: there are few, and captured graphs keep their addresses.
+    Never evicted: there are few, and a kernel in the queue may still read them.
     """
     symmetric = offsets[::-1] == tuple(tuple(-step for step in offset) for offset in offsets)
     return torch.tensor(offsets, dtype=torch.int64, device=device), symmetric
 
 
-class Native(Backend):
+class Native(Backend, FusedNorm):
     def __init__(self, core: ModuleType, device: torch.device) -> None:
         self.core, self.device = core, device
+        self.any_settings = core.Settings(0, False, 0)  # for calls that multiply no matrices
 
     @abstractmethod
     def stream(self) -> tuple[int, int]:
         """Where work runs: the native `Stream`."""
+
+    def settings(self, dtype: torch.dtype) -> Any:
+        """How products of ``dtype`` are computed: the native `Settings`, one for each value."""
+        return self.any_settings
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -50,8 +69,28 @@ class Native(Backend):
     def workspace(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
-    def table(self, offsets: int, sites: Sites) -> Tensor:
-        return self.empty(offsets, sites.coords.shape[0])
+    def matrix(self, like: Tensor, rows: int, cols: int) -> Tensor:
+        """Memory for a result that has a row or a column for each site."""
+        return self.empty(rows, cols, dtype=like.dtype)
+
+    def scratch(self, stream: tuple[int, int], size: int = 0) -> Tensor | None:
+        """At least ``size`` bytes, for the length of one native call."""
+        return self.workspace(size) if size else None
+
+    def run(self, op: Callable[..., int], links: Any, *args: Any) -> None:
+        """Call ``op`` until it has all that it asks for: a workspace, or a view of ``links``."""
+        stream = self.stream()
+        scratch = self.scratch(stream)
+        while lacking := op(*args, scratch, stream):
+            if lacking > 0:
+                scratch = self.scratch(stream, lacking)
+            else:
+                links.views[-lacking] = self._view(links, -lacking)
+
+    def _view(self, links: Links, kind: int) -> Tensor:
+        view = self.workspace(self.core.view_bytes(links, kind))
+        self.run(self.core.make_view, None, links, kind, view, self.any_settings)
+        return view
 
     def hash(self, sites: Sites, survey: Tensor | None = None) -> None:
         """Build the hash table of ``sites``."""
@@ -77,32 +116,99 @@ class Native(Backend):
             raise cell_overflow(stride)
         return Sites(coords[: status[1]])
 
+    def reach(
+        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
+    ) -> Sites:
+        (rows, width), most = sites.coords.shape, _most_on_lattice(offsets, lattice)
+        if rows * most > MAX_ROWS:
+            raise ValueError(f"{rows} sites could expand to {rows * most}, over {MAX_ROWS}")
+        coords, status = self.matrix(sites.coords, rows * most, width), self.empty(3)
+        rule = _offsets_on(self.device, offsets)[0], most, lattice, bounds
+        self.run(self.core.reach, None, sites, *rule, coords, status, self.any_settings)
+        _, found, overflow = status.tolist()
+        if overflow:
+            raise reach_overflow()
+        return Sites(coords[:found].clone())
+
     def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
         if sites.hash_table is None:
             self.hash(sites)
         steps, symmetric = _offsets_on(self.device, offsets)
-        table = self.table(len(offsets), queries)
+        table = self.matrix(queries.coords, len(offsets), queries.coords.shape[0])
         mirror = symmetric and queries is sites
         self.core.neighbours(sites, sites.hash_table, queries, steps, mirror, table, self.stream())
         return table
 
     def transpose(self, links: Links, inputs: Sites) -> Tensor:
-        table = self.table(links.table.shape[0], inputs)
+        table = self.matrix(links.table, links.table.shape[0], inputs.coords.shape[0])
         self.core.transpose(links, table, self.stream())
         return table
 
-    def depthwise(self, feats: Tensor, weight: Tensor, bias: Tensor | None, links: Links) -> Tensor:
-        operand, bias = self.operand(feats), None if bias is None else bias.contiguous()
-        out = self.empty(links.table.shape[1], feats.shape[1], dtype=operand.dtype)
-        self.core.depthwise(operand, weight.contiguous(), bias, links, out, self.stream())
-        return out.to(feats.dtype)
-
-    def depthwise_gradient(self, feats: Tensor, grad: Tensor, links: Links) -> Tensor:
-        operands = self.operand(feats), self.operand(grad)
-        out = self.empty(links.table.shape[0], feats.shape[1], dtype=accumulator(feats.dtype))
-        workspace = self.workspace(self.core.depthwise_gradient_bytes(links, out))
-        self.core.depthwise_gradient(*operands, links, out, workspace, self.stream())
+    def convolve(
+        self,
+        feats: Tensor,
+        weight: Tensor,
+        links: Links,
+        epilogue: Epilogue,
+        groups: int = 1,
+        transposed: bool = False,
+    ) -> Tensor:
+        out = self.matrix(feats, links.table.shape[1], output_channels(weight, groups, transposed))
+        operands = feats, None, weight, groups, transposed, links, epilogue
+        self.run(self.core.convolve, links, *operands, out, self.settings(feats.dtype))
         return out
+
+    def weight_gradient(
+        self,
+        feats: Tensor,
+        grad: Tensor,
+        links: Links,
+        groups: int,
+        dtype: torch.dtype,
+        out_first: bool = False,
+    ) -> Tensor:
+        offsets, inputs, outputs = links.table.shape[0], feats.shape[1] // groups, grad.shape[1]
+        if out_first:
+            out = self.empty(outputs, offsets, inputs, dtype=dtype).permute(1, 2, 0)
+        else:
+            out = self.empty(offsets, inputs, outputs, dtype=dtype)
+        settings = self.settings(feats.dtype)
+        self.run(self.core.weight_gradient, links, feats, grad, links, out, groups, settings)
+        return out
+
+    def fused_norm(self, feats: Tensor) -> FusedNorm | None:
+        return self
+
+    def normalise(self, feats: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tensor:
+        return self._norm(feats, None, norm, _RUNNING, None, None, residual, relu)
+
+    def batch_norm(
+        self, feats: Tensor, norm: Norm, tracking: Tracking, residual: Tensor | None, relu: bool
+    ) -> tuple[Tensor, Tensor]:
+        statistics = feats.new_empty(STATISTICS, feats.shape[1], dtype=accumulator(feats.dtype))
+        return self._norm(feats, statistics, norm, _BATCH, *tracking, residual, relu), statistics
+
+    def batch_norm_again(self, feats: Tensor, statistics: Tensor, relu: bool) -> Tensor:
+        return self._norm(feats, statistics, None, _GIVEN, None, None, None, relu)
+
+    def _norm(self, feats: Tensor, statistics: Tensor | None, *args: Any) -> Tensor:
+        out = self.matrix(feats, *feats.shape)
+        self.run(self.core.batch_norm, None, feats, *args, out, statistics, self.any_settings)
+        return out
+
+    def batch_norm_backward(
+        self, feats: Tensor, out: Tensor | None, statistics: Tensor, grad: Tensor, relu: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        rows, channels = feats.shape
+        inputs = feats, out, statistics, grad, relu, False
+        results = (
+            self.matrix(feats, rows, channels),
+            statistics.new_empty(channels),
+            statistics.new_empty(channels),
+        )
+        gated = None if out is None else self.matrix(feats, rows, channels)
+        self.run(self.core.batch_norm_backward, None, *inputs, *results, gated, self.any_settings)
+        return *results, grad if gated is None else gated
 
     def spmm(self, pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
         values, operand = self.operand(resolved(values)), self.operand(resolved(dense))

@@ -18,6 +18,8 @@ from sparseconv.backends.contract import (
     Survey,
     accumulator,
     cell_overflow,
+    output_channels,
+    reach_overflow,
 )
 
 
@@ -45,6 +47,10 @@ def _pairs(table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     for inputs in table:
         outputs = torch.nonzero(inputs >= 0)[:, 0]
         yield inputs[outputs].long(), outputs
+
+
+def _in_groups(matrix: Tensor, groups: int) -> Tensor:
+    return matrix.unflatten(1, (groups, matrix.shape[1] // groups))
 
 
 def _row_sums(pattern: Pattern, terms: Tensor) -> Tensor:
@@ -75,6 +81,20 @@ class Portable(Backend):
         first, order = _first_rows(rank, len(levels[-1])).sort()
         return Sites(cells[first].int()), order.argsort()[rank].int()
 
+    def reach(
+        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
+    ) -> Sites:
+        steps = torch.tensor([(0, *offset) for offset in offsets], device=sites.coords.device)
+        reached = (sites.coords[:, None] + steps).flatten(0, 1)
+        at = reached[:, 1:]
+        wanted = at % at.new_tensor(lattice) == 0
+        if bounds:
+            wanted &= (at >= 0) & (at < at.new_tensor(bounds))
+        reached = reached[wanted.all(1)]
+        if ((reached < INT32.min) | (reached > INT32.max)).any():
+            raise reach_overflow()
+        return self.cells(Sites(reached.int()), (1,) * len(lattice))[0]
+
     def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
         table = queries.coords.new_full((len(offsets), len(queries.coords)), -1)
         if not len(sites.coords):
@@ -98,33 +118,42 @@ class Portable(Backend):
             table[k, sources] = targets.int()
         return table
 
-    def convolve(self, feats: Tensor, weight: Tensor, links: Links, epilogue: Epilogue) -> Tensor:
+    def convolve(
+        self,
+        feats: Tensor,
+        weight: Tensor,
+        links: Links,
+        epilogue: Epilogue,
+        groups: int = 1,
+        transposed: bool = False,
+    ) -> Tensor:
         wide = accumulator(feats.dtype)
-        weight = weight.flip(0) if links.mirrored else weight
-        sums = feats.new_zeros(links.table.shape[1], weight.shape[2], dtype=wide)
+        blocks = (weight.flip(0) if links.mirrored else weight).unflatten(2, (groups, -1)).to(wide)
+        formula = "ngo,igo->ngi" if transposed else "ngi,igo->ngo"
+        shape = links.table.shape[1], output_channels(weight, groups, transposed)
+        sums, parts = feats.new_zeros(shape, dtype=wide), _in_groups(feats, groups)
         with torch.autocast(feats.device.type, enabled=False):
-            for matrix, (inputs, outputs) in zip(weight, _pairs(links.table), strict=True):
-                sums[outputs] += feats[inputs].to(wide) @ matrix.to(wide)
+            for block, (inputs, outputs) in zip(blocks, _pairs(links.table), strict=True):
+                sums[outputs] += torch.einsum(formula, parts[inputs].to(wide), block).flatten(1)
         return epilogue.apply(sums).to(feats.dtype)
 
     def weight_gradient(
-        self, feats: Tensor, grad: Tensor, links: Links, dtype: torch.dtype
+        self,
+        feats: Tensor,
+        grad: Tensor,
+        links: Links,
+        groups: int,
+        dtype: torch.dtype,
+        out_first: bool = False,
     ) -> Tensor:
         wide = accumulator(feats.dtype)
+        left, right = _in_groups(feats, groups), _in_groups(grad, groups)
         with torch.autocast(feats.device.type, enabled=False):
-            products = [feats[i].to(wide).T @ grad[o].to(wide) for i, o in _pairs(links.table)]
-            return torch.stack(products).to(dtype)
-
-    def depthwise(self, feats: Tensor, weight: Tensor, bias: Tensor | None, links: Links) -> Tensor:
-        weight = weight.flip(0) if links.mirrored else weight
-        sums = weight.new_zeros(links.table.shape[1], weight.shape[1])
-        for factors, (inputs, outputs) in zip(weight, _pairs(links.table), strict=True):
-            sums[outputs] += feats[inputs] * factors
-        return Epilogue(bias).apply(sums).to(feats.dtype)
-
-    def depthwise_gradient(self, feats: Tensor, grad: Tensor, links: Links) -> Tensor:
-        wide = feats.to(accumulator(feats.dtype))
-        return torch.stack([(wide[i] * grad[o]).sum(0) for i, o in _pairs(links.table)])
+            products = [
+                torch.einsum("ngi,ngo->igo", left[i].to(wide), right[o].to(wide)).flatten(1)
+                for i, o in _pairs(links.table)
+            ]
+            return torch.stack(products[::-1] if links.mirrored else products).to(dtype)
 
     def spmm(self, pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
         terms = (values[..., None] * dense[..., pattern.cols, :]).movedim(-2, 0)

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from sparseconv.backends.contract import Backend, VendorLibrary
-from sparseconv.backends.cuda_memory import current_stream
 from sparseconv.backends.portable import Portable
+from sparseconv.backends.torch_internals import current_stream
 from sparseconv.backends.vendor import Vendor
 
 

@@ -1,10 +1,28 @@
-"""Quick looks inside a `torch.nn.Module`, for code that runs at every layer."""
+"""Every private name of torch's that sparseconv uses.
+
+Each either has no public twin, or has one that is too slow for code that runs at every layer.
+"""
 
 from __future__ import annotations
 
+import contextvars
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch._library import fake_impl
+from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as module_globals
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+_C: Any = torch._C
+
+# Modules
 
 
 def hooked(module: nn.Module) -> bool:
@@ -15,6 +33,10 @@ def hooked(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or (
+            (module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks)
+            and not torch.compiler.is_compiling()  # which has hooks of its own
+        )
     )
 
 
@@ -24,3 +46,204 @@ def weight_and_bias(module: Any, weight: str = "weight") -> tuple[Any, Any]:
         return module._parameters[weight], module._parameters["bias"]
     except KeyError:  # parametrised, pruned or replicated
         return getattr(module, weight), module.bias
+
+
+def share_state(wrapper: nn.Module, model: nn.Module) -> None:
+    """Make the parameters, buffers and submodules of ``model`` those of ``wrapper`` too."""
+    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(wrapper)[name] = vars(model)[name]
+
+
+# Tracing and transforms
+
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_transforms = _C._DisableFuncTorch
+profiler_range = _C._profiler._RecordFunctionFast
+DispatchMode: Any = _python_dispatch.TorchDispatchMode
+assume = torch._check
+
+
+def is_watched() -> bool:
+    """Whether any tool of torch's is following this thread's operations."""
+    return bool(
+        count_dispatch_modes()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        or is_transforming()
+        or is_jit_tracing()
+    )
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_make_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def is_fake_mode() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside what `torch.func` has wrapped."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        if _C._functorch.is_batchedtensor(tensor):
+            raise NotImplementedError("torch.vmap can map over features and weights, but not sites")
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def unknown_size() -> int:
+    """`new_dynamic_size` would cut a compiled graph in two, unless the user set a flag."""
+    return fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
+
+
+def assert_in_graph(holds: Tensor, message: str) -> None:
+    torch._assert_async(holds, message)
+
+
+def flop_formulas(mode: Any) -> dict[Any, Any] | None:
+    """The table of a `FlopCounterMode`. Registering with its module would import Triton."""
+    return getattr(getattr(mode, "counter", None), "flop_registry", None)
+
+
+# Autograd
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` without the Python that serves `torch.func`."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)
+
+
+def is_in_function() -> bool:
+    """Whether this is the ``forward`` of an autograd function, given that gradients are off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was asked to retain its graph."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def context_of_backward() -> contextvars.Context | None:
+    """On one of autograd's threads, the context in which ``backward`` was called."""
+    return _C._get_obj_in_tls("context") if _C._is_key_in_tls("context") else None
+
+
+saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
+
+
+def wrap_custom_functions(wrap: Callable[..., Any] | None) -> None:
+    """Have ``wrap(apply, *args)`` stand in for every autograd function's ``apply``, or stop."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    if wrap is None:
+        del base.apply
+    else:
+        base.apply = classmethod(lambda cls, *args, **kw: wrap(quick_apply(cls), *args, **kw))
+
+
+# Deferred work
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+
+@contextmanager
+def dispatching_as(keys: tuple[Any, Any]) -> Iterator[None]:
+    """Run as when `dispatch_keys` was called, with no autocast and no hooks on saved tensors."""
+    hooks = []
+    while (top := saved_tensor_hooks(True)) is not None:
+        hooks.append(top)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        with _C._ForceDispatchKeyGuard(*keys), _C._DisableAutocast():
+            yield
+    finally:
+        for pair in reversed(hooks):
+            _C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def stand_in(kind: type[Tensor], columns: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """A matrix with no memory, whose sizes C++ must ask ``__torch_dispatch__`` for."""
+    tensor = Tensor._make_wrapper_subclass(
+        kind, (0, columns), dtype=dtype, device=device, dispatch_sizes_strides_policy="sizes"
+    )
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """`torch.utils.swap_tensors`, which would refuse a tensor that has a weak reference."""
+    _C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that views of one tensor share."""
+    return _C._storage_id(tensor)
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that a dispatched operator writes to."""
+    if not operator._schema.is_mutable:
+        return []
+    return [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return tensor._version
+
+
+# One kernel for many tensors.
+copy_each, add_each = torch._foreach_copy_, torch._foreach_add_
+scale_each, lerp_each = torch._foreach_mul, torch._foreach_lerp_
+
+
+# CUDA
+
+
+def current_stream(device: int) -> tuple[int, int]:
+    # torch.cuda.current_stream() takes fifty times as long.
+    return device, _C._cuda_getCurrentRawStream(device)
+
+
+def allows_tf32() -> bool:
+    return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+@contextmanager
+def cuda_state(stream: tuple[int, int], tf32: bool) -> Iterator[None]:
+    """Work as `current_stream` and `allows_tf32` once said. The current stream waits for it."""
+    device, matmul = torch.device("cuda", stream[0]), torch.backends.cuda.matmul
+    earlier = (
+        torch.cuda.ExternalStream(stream[1], device)
+        if stream[1]
+        else torch.cuda.default_stream(device)
+    )
+    precision, matmul.fp32_precision = matmul.fp32_precision, "tf32" if tf32 else "ieee"
+    try:
+        with torch.cuda.stream(earlier):
+            yield
+    finally:
+        matmul.fp32_precision = precision
+        torch.cuda.current_stream(device).wait_stream(earlier)
+
+
+def uses_cudnn() -> bool:
+    return torch._C._get_cudnn_enabled()

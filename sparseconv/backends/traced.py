@@ -7,37 +7,78 @@ Eager calls skip the dispatcher.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 
 from sparseconv.backends.contract import (
     Backend,
     Epilogue,
     Links,
+    Norm,
     Offsets,
     Pattern,
     Sites,
     Survey,
     accumulator,
     batch_of,
+    flattened,
+    output_channels,
 )
+from sparseconv.backends.torch_internals import pytree, unknown_size
 
 _ops = torch.ops.sparseconv
+Select = Callable[[Tensor], Backend]
+FLOPS: dict[Any, Callable[..., int]] = {}  # by operator. They count the pairs that are present.
 
 
 def _links(table: Tensor, mirrored: bool) -> Links:
     """Layers that share a table share its views, which live as long as the tensor does."""
-    return Links(table, None, mirrored, table.__dict__.setdefault("_sparseconv_views", {}))
+    return Links(table, mirrored, table.__dict__.setdefault("_sparseconv_views", {}))
 
 
-def _unknown_size() -> int:
-    """`new_dynamic_size` would cut a compiled graph in two, unless the user set a flag."""
-    return allocate_size(torch.library.get_ctx()._shape_env)
+def _offsets(flat: list[int], coords: Tensor) -> Offsets:
+    dims = coords.shape[1] - 1
+    return tuple(tuple(flat[i : i + dims]) for i in range(0, len(flat), dims))
 
 
-def _register_coordinates(select: Callable[[Tensor], Backend]) -> None:
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    leaves, ctx.form = pytree.tree_flatten(tuple(inputs))
+    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+
+
+def _kept_inputs(ctx: Any) -> Any:
+    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+    return pytree.tree_unflatten([a if a is not None else b for a, b in pairs], ctx.form)
+
+
+def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    feats, weight, table, mirrored, groups, transposed, bias, *after = _kept_inputs(ctx)
+    mean, *_, residual, relu = after
+    if mean is not None or residual is not None or relu or transposed:
+        raise RuntimeError("this graph was exported without gradients, and so has none")
+    back, plain = _ops.transpose(table, feats), (*[None] * 5, 0.0, None, False)
+    for_feats = _ops.convolve(grad, weight, back, mirrored, groups, True, *plain)
+    for_weight = _ops.weight_gradient(feats, grad, table, mirrored, groups, weight.dtype)
+    for_bias = None if bias is None else grad.sum(0, dtype=accumulator(grad.dtype))
+    return for_feats, for_weight, *[None] * 4, for_bias, *[None] * len(after)
+
+
+def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    pattern, values, dense = _kept_inputs(ctx)
+    cols, order = pattern[1].sort(stable=True)
+    ends = torch.arange(dense.shape[-2] + 1, dtype=torch.int32, device=cols.device)
+    transposed = [cols, pattern[0][order], torch.searchsorted(cols, ends, out_int32=True)]
+    for_dense = _ops.spmm(transposed, values[..., order].conj(), grad).sum_to_size(dense.shape)
+    for_values = None
+    if ctx.needs_input_grad[1]:
+        for_values = _ops.sddmm(pattern, grad, dense.conj()).sum_to_size(values.shape)
+    return [None] * 3, for_values, for_dense
+
+
+def _register_grids(select: Select) -> None:
     @torch.library.custom_op("sparseconv::cells", mutates_args=())
     def cells(coords: Tensor, stride: list[int]) -> tuple[Tensor, Tensor]:
         found, inverse = select(coords).cells(Sites(coords.contiguous()), tuple(stride))
@@ -45,20 +86,35 @@ def _register_coordinates(select: Callable[[Tensor], Backend]) -> None:
 
     @cells.register_fake
     def _(coords: Tensor, stride: list[int]) -> tuple[Tensor, Tensor]:
-        return coords.new_empty((_unknown_size(), coords.shape[1])), coords.new_empty(
-            coords.shape[0]
-        )
+        rows, width = coords.shape
+        return coords.new_empty((unknown_size(), width)), coords.new_empty(rows)
 
+    @torch.library.custom_op("sparseconv::reach", mutates_args=())
+    def reach(coords: Tensor, offsets: list[int], lattice: list[int], bounds: list[int]) -> Tensor:
+        rule = _offsets(offsets, coords), tuple(lattice), tuple(bounds)
+        return select(coords).reach(Sites(coords.contiguous()), *rule).coords
+
+    reach.register_fake(lambda coords, *_: coords.new_empty((unknown_size(), coords.shape[1])))
+
+    @torch.library.custom_op("sparseconv::hash_table", mutates_args=())
+    def hash_table(coords: Tensor) -> Tensor:
+        """It checks the sites too. A back end that keeps no table gives an empty one."""
+        select(coords).check(sites := Sites(coords.contiguous()))
+        table = sites.hash_table
+        return coords.new_empty(0, dtype=torch.uint8) if table is None else table
+
+    hash_table.register_fake(lambda coords: coords.new_empty(unknown_size(), dtype=torch.uint8))
+
+
+def _register_maps(select: Select) -> None:
     @torch.library.custom_op("sparseconv::neighbours", mutates_args=())
-    def neighbours(coords: Tensor, queries: Tensor, offsets: list[int]) -> Tensor:
-        backend, dims, sites = select(coords), coords.shape[1] - 1, Sites(coords.contiguous())
-        backend.check(sites)
-        steps = tuple(tuple(offsets[i : i + dims]) for i in range(0, len(offsets), dims))
+    def neighbours(coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int]) -> Tensor:
+        sites = Sites(coords.contiguous(), None, hashed if len(hashed) else None)
         at = sites if queries is coords else Sites(queries.contiguous())
-        return backend.neighbours(sites, at, steps)
+        return select(coords).neighbours(sites, at, _offsets(offsets, coords))
 
     @neighbours.register_fake
-    def _(coords: Tensor, queries: Tensor, offsets: list[int]) -> Tensor:
+    def _(coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int]) -> Tensor:
         return coords.new_empty((len(offsets) // (coords.shape[1] - 1), queries.shape[0]))
 
     @torch.library.custom_op("sparseconv::transpose", mutates_args=())
@@ -75,50 +131,57 @@ def _register_coordinates(select: Callable[[Tensor], Backend]) -> None:
 
     @entries.register_fake
     def _(table: Tensor) -> tuple[Tensor, Tensor]:
-        size = _unknown_size()
+        size = unknown_size()
         return table.new_empty(size), table.new_empty(size)
 
 
-def _register_convolution(select: Callable[[Tensor], Backend]) -> None:
+def _register_convolution(select: Select) -> None:
     @torch.library.custom_op("sparseconv::convolve", mutates_args=())
-    def convolve(feats: Tensor, weight: Tensor, table: Tensor, mirrored: bool) -> Tensor:
-        return select(feats).convolve(feats, weight, _links(table, mirrored), Epilogue())
+    def convolve(
+        feats: Tensor,
+        weight: Tensor,
+        table: Tensor,
+        mirrored: bool,
+        groups: int,
+        transposed: bool,
+        bias: Tensor | None,
+        mean: Tensor | None,
+        var: Tensor | None,
+        scale: Tensor | None,
+        shift: Tensor | None,
+        eps: float,
+        residual: Tensor | None,
+        relu: bool,
+    ) -> Tensor:
+        norm = None if mean is None or var is None else Norm(mean, var, scale, shift, eps)
+        links, epilogue = _links(table, mirrored), Epilogue(bias, norm, residual, relu)
+        return select(feats).convolve(feats, weight, links, epilogue, groups, transposed)
 
     @convolve.register_fake
-    def _(feats: Tensor, weight: Tensor, table: Tensor, mirrored: bool) -> Tensor:
-        return feats.new_empty((table.shape[1], weight.shape[2]))
+    def _(feats: Tensor, weight: Tensor, table: Tensor, _: bool, *rest: Any) -> Tensor:
+        return feats.new_empty((table.shape[1], output_channels(weight, *rest[:2])))
 
     @torch.library.custom_op("sparseconv::weight_gradient", mutates_args=())
-    def weight_gradient(feats: Tensor, grad: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
-        return select(feats).weight_gradient(feats, grad, _links(table, False), dtype)
+    def weight_gradient(
+        feats: Tensor, grad: Tensor, table: Tensor, mirrored: bool, groups: int, dtype: torch.dtype
+    ) -> Tensor:
+        return select(feats).weight_gradient(feats, grad, _links(table, mirrored), groups, dtype)
 
     @weight_gradient.register_fake
-    def _(feats: Tensor, grad: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
-        return feats.new_empty((table.shape[0], feats.shape[1], grad.shape[1]), dtype=dtype)
+    def _(feats: Tensor, grad: Tensor, table: Tensor, _: bool, groups: int, dtype: Any) -> Tensor:
+        shape = table.shape[0], feats.shape[1] // groups, grad.shape[1]
+        return feats.new_empty(shape, dtype=dtype)
+
+    convolve.register_autograd(_convolve_backward, setup_context=_keep_inputs)
+
+    def flops(table: Tensor, weight: Tensor) -> int:
+        return 2 * int((table >= 0).sum()) * weight.shape[1] * weight.shape[2]
+
+    FLOPS[_ops.convolve] = lambda feats, weight, table, *_, out_val: flops(table, weight)
+    FLOPS[_ops.weight_gradient] = lambda feats, grad, table, *_, out_val: flops(table, out_val)
 
 
-def _register_depthwise(select: Callable[[Tensor], Backend]) -> None:
-    @torch.library.custom_op("sparseconv::depthwise", mutates_args=())
-    def depthwise(
-        feats: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, mirrored: bool
-    ) -> Tensor:
-        return select(feats).depthwise(feats, weight, bias, _links(table, mirrored))
-
-    @torch.library.custom_op("sparseconv::depthwise_gradient", mutates_args=())
-    def gradient(feats: Tensor, grad: Tensor, table: Tensor) -> Tensor:
-        return select(feats).depthwise_gradient(feats, grad, _links(table, False))
-
-    depthwise.register_fake(
-        lambda feats, weight, bias, table, _: feats.new_empty((table.shape[1], feats.shape[1]))
-    )
-    gradient.register_fake(
-        lambda feats, grad, table: feats.new_empty(
-            (table.shape[0], feats.shape[1]), dtype=accumulator(feats.dtype)
-        )
-    )
-
-
-def _register_pooling(select: Callable[[Tensor], Backend]) -> None:
+def _register_pooling(select: Select) -> None:
     def per_row(pattern: list[Tensor], dense: Tensor, dtype: torch.dtype, *batch: int) -> Tensor:
         rows = Pattern(*pattern).row_offsets.shape[0] - 1
         return dense.new_empty((*batch, rows, dense.shape[-1]), dtype=dtype)
@@ -152,6 +215,7 @@ def _register_pooling(select: Callable[[Tensor], Backend]) -> None:
     def route(pattern: list[Tensor], winners: Tensor, grad: Tensor) -> Tensor:
         return select(grad).route(Pattern(*pattern), winners, grad)
 
+    spmm.register_autograd(_spmm_backward, setup_context=_keep_inputs)
     average_weights.register_fake(lambda pattern, dtype: torch.empty_like(pattern[0], dtype=dtype))
     row_argmax.register_fake(lambda pattern, dense: per_row(pattern, dense, torch.int32))
     route.register_fake(lambda pattern, winners, grad: per_row(pattern, grad, grad.dtype))
@@ -159,26 +223,33 @@ def _register_pooling(select: Callable[[Tensor], Backend]) -> None:
 
 class Traced(Backend):
     name = "traced"
+    is_traced = True
 
-    def __init__(self, select: Callable[[Tensor], Backend]) -> None:
-        _register_coordinates(select)
+    def __init__(self, select: Select) -> None:
+        _register_grids(select)
+        _register_maps(select)
         _register_convolution(select)
-        _register_depthwise(select)
         _register_pooling(select)
 
     def survey(self, sites: Sites) -> Survey:
         raise NotImplementedError("coordinates have no values while a graph is traced")
 
     def check(self, sites: Sites) -> None:
-        """The graph checks its coordinates when it runs, as it builds each kernel map."""
+        """The graph checks its coordinates when it runs, as it builds their hash table."""
 
     def cells(self, sites: Sites, stride: tuple[int, ...]) -> tuple[Sites, Tensor]:
         coords, inverse = _ops.cells(sites.coords, stride)
         return Sites(coords), inverse
 
+    def reach(
+        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
+    ) -> Sites:
+        return Sites(_ops.reach(sites.coords, flattened(offsets), lattice, bounds))
+
     def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
-        flat = [step for offset in offsets for step in offset]
-        return _ops.neighbours(sites.coords, queries.coords, flat)
+        if sites.traced_table is None:
+            sites.traced_table = _ops.hash_table(sites.coords)
+        return _ops.neighbours(sites.coords, sites.traced_table, queries.coords, flattened(offsets))
 
     def transpose(self, links: Links, inputs: Sites) -> Tensor:
         return _ops.transpose(links.table, inputs.coords)
@@ -186,22 +257,29 @@ class Traced(Backend):
     def entries(self, table: Tensor) -> tuple[Tensor, Tensor]:
         return _ops.entries(table)
 
-    def convolve(self, feats: Tensor, weight: Tensor, links: Links, epilogue: Epilogue) -> Tensor:
-        sums = _ops.convolve(feats, weight, links.table, links.mirrored)
-        if epilogue.norm is None:
-            return epilogue.apply(sums)
-        return epilogue.apply(sums.to(accumulator(sums.dtype))).to(sums.dtype)
+    def convolve(
+        self,
+        feats: Tensor,
+        weight: Tensor,
+        links: Links,
+        epilogue: Epilogue,
+        groups: int = 1,
+        transposed: bool = False,
+    ) -> Tensor:
+        bias, norm, residual, relu = epilogue
+        after = bias, *((None, None, None, None, 0.0) if norm is None else norm), residual, relu
+        return _ops.convolve(feats, weight, links.table, links.mirrored, groups, transposed, *after)
 
     def weight_gradient(
-        self, feats: Tensor, grad: Tensor, links: Links, dtype: torch.dtype
+        self,
+        feats: Tensor,
+        grad: Tensor,
+        links: Links,
+        groups: int,
+        dtype: torch.dtype,
+        out_first: bool = False,
     ) -> Tensor:
-        return _ops.weight_gradient(feats, grad, links.table, dtype)
-
-    def depthwise(self, feats: Tensor, weight: Tensor, bias: Tensor | None, links: Links) -> Tensor:
-        return _ops.depthwise(feats, weight, bias, links.table, links.mirrored)
-
-    def depthwise_gradient(self, feats: Tensor, grad: Tensor, links: Links) -> Tensor:
-        return _ops.depthwise_gradient(feats, grad, links.table)
+        return _ops.weight_gradient(feats, grad, links.table, links.mirrored, groups, dtype)
 
     def spmm(self, pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
         return _ops.spmm(list(pattern), values, dense)

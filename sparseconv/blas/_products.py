@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparseconv import backends
+from sparseconv.backends.autograd import Function, apply
 from sparseconv.backends.contract import Backend, VendorLibrary, accumulator
 from sparseconv.blas._structure import Cache, Structure
 
@@ -46,15 +47,15 @@ def multiply(
     structure: Structure, values: Tensor | Constant, dense: Tensor, engine: Engine
 ) -> Tensor:
     """The matrix times ``dense``, in the type of ``dense``."""
-    if needs_gradient(values, dense):
-        return _Multiply.apply(values, dense, structure, engine)
+    if needs_gradient(values, dense) or engine.backend.is_transformed:
+        return apply(_Multiply, engine.backend, values, dense, structure, engine)
     return _multiply(structure, values, dense, engine)
 
 
 def sampled_product(structure: Structure, left: Tensor, right: Tensor, engine: Engine) -> Tensor:
     """``left @ right.mT`` at the entries, as values."""
-    if needs_gradient(left, right):
-        return _SampledProduct.apply(left, right, structure, engine)
+    if needs_gradient(left, right) or engine.backend.is_transformed:
+        return apply(_SampledProduct, engine.backend, left, right, structure, engine)
     return _sampled_product(structure, left, right, engine)
 
 
@@ -118,45 +119,54 @@ def _gradient(
     return multiply(structure, values, wide, engine).sum(0, keepdim=bool(batch)).to(dense.dtype)
 
 
-class _Multiply(torch.autograd.Function):
+class _Multiply(Function):
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor | Constant, dense: Tensor, structure: Structure, engine: Engine
+        _: Backend, values: Tensor | Constant, dense: Tensor, structure: Structure, engine: Engine
     ) -> Tensor:
+        structure.mention_shape()
+        return _multiply(structure, values, dense, engine)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, values, dense, structure, engine = inputs
         ctx.constant = values if isinstance(values, Constant) else None
         ctx.structure, ctx.engine, ctx.batch = structure, engine, tuple(dense.shape[:-2])
         if isinstance(values, Tensor):
-            ctx.save_for_backward(values, dense if values.requires_grad else None)
-        return _multiply(structure, values, dense, engine)
+            ctx.save_for_backward(values, dense if ctx.needs_input_grad[1] else None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, by_values, by_dense = ctx.constant, None, None
         if values is None:
             values, dense = ctx.saved_tensors
-            if ctx.needs_input_grad[0]:
+            if ctx.needs_input_grad[1]:
                 by_values = sampled_product(ctx.structure, grad, dense.conj(), ctx.engine)
                 by_values = by_values.sum_to_size(values.shape)
             values = values.conj()
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[2]:
             by_dense = _gradient(ctx.structure.T, values, grad, ctx.batch, ctx.engine)
-        return by_values, by_dense, None, None
+        return None, by_values, by_dense, None, None
 
 
-class _SampledProduct(torch.autograd.Function):
+class _SampledProduct(Function):
     @staticmethod
     def forward(
-        ctx: Any, left: Tensor, right: Tensor, structure: Structure, engine: Engine
+        _: Backend, left: Tensor, right: Tensor, structure: Structure, engine: Engine
     ) -> Tensor:
-        ctx.structure, ctx.engine = structure, engine
-        ctx.save_for_backward(left, right)
+        structure.mention_shape()
         return _sampled_product(structure, left, right, engine)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, left, right, ctx.structure, ctx.engine = inputs
+        ctx.save_for_backward(left, right)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (left, right), by_left, by_right = ctx.saved_tensors, None, None
-        if ctx.needs_input_grad[0]:
-            by_left = _gradient(ctx.structure, grad, right.conj(), left.shape[:-2], ctx.engine)
         if ctx.needs_input_grad[1]:
+            by_left = _gradient(ctx.structure, grad, right.conj(), left.shape[:-2], ctx.engine)
+        if ctx.needs_input_grad[2]:
             by_right = _gradient(ctx.structure.T, grad, left.conj(), right.shape[:-2], ctx.engine)
-        return by_left, by_right, None, None
+        return None, by_left, by_right, None, None

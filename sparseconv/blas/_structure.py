@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from sparseconv.backends.contract import Pattern, check_entries
+from sparseconv.backends.torch_internals import assume, is_transforming
 
 _T = TypeVar("_T")
 
@@ -31,9 +32,10 @@ class Cache:
             with torch.inference_mode(False):  # or a later call could not save it for backward
                 return self.get(key, make)
         made = make()
-        # A real matrix must not keep the stand-ins of a trace that it takes part in.
+        # A real matrix must not keep the stand-ins of a trace or a transform.
         # Nor may a backward pass write anywhere while it is compiled.
-        if self._is_traced == torch.compiler.is_compiling() and not is_dynamo_compiling():
+        is_own = self._is_traced == torch.compiler.is_compiling()
+        if is_own and not (is_dynamo_compiling() or is_transforming()):
             self._results[key] = made
         return made
 
@@ -89,6 +91,11 @@ class Structure:
     def plans(self) -> dict[Any, Any]:
         """Where a vendor's library keeps what it derives from the merged entries."""
         return self._cached("plans", dict)
+
+    def mention_shape(self) -> None:
+        """A compiled backward pass can use only those sizes that its forward pass has used."""
+        if is_dynamo_compiling():
+            assume(self.shape[0] + self.shape[1] >= 0)
 
     def keys(self) -> Tensor:
         """Each entry's place in the flattened matrix."""

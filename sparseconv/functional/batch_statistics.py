@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparseconv.backends.contract import Backend, Epilogue, FusedNorm, Norm, accumulator
+from sparseconv.backends.contract import Backend, Epilogue, Norm, Tracking, accumulator
+from sparseconv.backends.torch_internals import quick_apply
 from sparseconv.functional import convolution
 
 
@@ -42,44 +43,53 @@ def _rows(feats: Tensor) -> Tensor:
     return feats.new_ones(feats.shape[0], dtype=torch.int32).sum()
 
 
-def track_batch(bn: Any, feats: Tensor) -> None:
+def track_batch(norm: Norm, tracking: Tracking, feats: Tensor) -> None:
     """`track` the statistics of ``feats``."""
     wide = feats.detach().to(accumulator(feats.dtype))
     (mean, var), rows = _moments(wide), _rows(wide)
-    track(bn, mean, var * rows / (rows - 1).clamp(min=1), rows > 1)
+    track(norm, tracking, mean, var * rows / (rows - 1).clamp(min=1), rows > 1)
 
 
-def track(bn: Any, mean: Tensor, var: Tensor, enough_rows: Tensor) -> None:
+def track(norm: Norm, tracking: Tracking, mean: Tensor, var: Tensor, enough_rows: Tensor) -> None:
     """Update the running statistics. ``enough_rows`` stays on the device, so nothing waits."""
-    bn.num_batches_tracked.add_(enough_rows)
-    momentum = (
-        1 / bn.num_batches_tracked.clamp(min=1).to(mean) if bn.momentum is None else bn.momentum
-    )
-    share = enough_rows.to(mean) * momentum
-    for running, found in ((bn.running_mean, mean), (bn.running_var, var)):
+    batches, momentum = tracking
+    if batches is not None:
+        batches.add_(enough_rows)
+    average = 0 if batches is None else 1 / batches.clamp(min=1).to(mean)
+    share = enough_rows.to(mean) * (average if momentum is None else momentum)
+    for running, found in ((norm.mean, mean), (norm.var, var)):
         running.copy_(running.to(found).lerp(found, share))
 
 
 class Stage(NamedTuple):
-    """A convolution if there is a ``kernel``, the layer ``bn`` with its state, and maybe a ReLU."""
+    """A convolution if there is a ``kernel``, then a norm, and maybe a ReLU."""
 
     kernel: Tensor | None
     kmap: Any
-    bn: Any
+    groups: int
     norm: Norm
+    tracking: Tracking
     relu: bool
 
 
 def fused(
-    backend: Backend,
-    kernels: FusedNorm,
-    stages: Sequence[Stage],
-    feats: Tensor,
-    residual: Tensor | None,
-) -> Tensor:
-    """Each stage in turn, on two rows or more. The last adds ``residual`` before its ReLU."""
-    weights = [x for stage in stages for x in (stage.kernel, stage.norm.weight, stage.norm.bias)]
-    return _Fused.apply((backend, kernels, stages), residual, feats, *weights)
+    backend: Backend, stages: Sequence[Stage], feats: Tensor, residual: Tensor | None
+) -> Tensor | None:
+    """Each stage in turn. The last adds ``residual`` before its ReLU.
+
+    None if the back end has no kernels for them, or a stage has fewer than two rows.
+    """
+    kernels = backend.fused_norm(feats)
+    if kernels is None:
+        return None
+    weights: list[Tensor | None] = []
+    for kernel, kmap, _, (mean, var, weight, bias, _), _, _ in stages:
+        if (feats.shape[0] if kernel is None else kmap.links.table.shape[1]) < 2:
+            return None
+        if mean is not None and not (mean.is_contiguous() and var.is_contiguous()):
+            return None  # the kernel would update a copy
+        weights += kernel, weight, bias
+    return _apply_fused((backend, kernels, stages), residual, feats, *weights)
 
 
 class _Fused(torch.autograd.Function):
@@ -90,13 +100,11 @@ class _Fused(torch.autograd.Function):
         backend, kernels, stages = ctx.settings = settings
         out = feats
         kept: list[Tensor] = []
-        for index, (kernel, kmap, bn, norm, relu) in enumerate(stages, 1):
-            batches = bn._buffers["num_batches_tracked"]
-            if not (bn.training and bn.track_running_stats):
-                norm, batches = norm._replace(mean=None, var=None), None
-            sums = out if kernel is None else convolution.using(backend, out, kernel, None, kmap)
-            added = residual if index == len(stages) else None
-            out, statistics = kernels.forward(sums, norm, batches, bn.momentum, added, relu)
+        for index, (kernel, kmap, groups, norm, tracking, relu) in enumerate(stages, 1):
+            if kernel is not None:
+                out = convolution.convolve(backend, out, kernel, None, kmap, groups)
+            sums, added = out, residual if index == len(stages) else None
+            out, statistics = kernels.batch_norm(sums, norm, tracking, added, relu)
             kept += sums, statistics
         # Without a residual, where the ReLU cut follows from the sums.
         gate = out if relu and residual is not None else None
@@ -116,20 +124,27 @@ class _Fused(torch.autograd.Function):
             for index in reversed(range(len(stages))):
                 stage, kernel = stages[index], weights[3 * index]
                 statistics, sums = kept.pop(), kept.pop()
-                grad, *affine, passed = kernels.backward(sums, gate, statistics, grad, stage.relu)
+                grad, *affine, passed = kernels.batch_norm_backward(
+                    sums, gate, statistics, grad, stage.relu
+                )
                 if not found:
                     for_residual, gate = passed, None
                 for_kernel = None
                 if kernel is not None:
-                    source = kernels.again(*kept[-2:], stages[index - 1].relu) if index else feats
+                    source = feats
+                    if index:
+                        source = kernels.batch_norm_again(*kept[-2:], stages[index - 1].relu)
                     wanted = index > 0 or needs[1], needs[2 + 3 * index]
                     grad, for_kernel = convolution.gradients(  # type: ignore[assignment]
-                        backend, source, kernel, stage.kmap, grad, wanted
+                        backend, source, kernel, stage.kmap, stage.groups, False, grad, wanted
                     )
                     del source
                 found[:0] = for_kernel, *affine
             found[:0] = for_residual, grad
         return None, *(each if need else None for each, need in zip(found, needs, strict=True))
+
+
+_apply_fused = quick_apply(_Fused)
 
 
 def _differentiable(
@@ -142,7 +157,8 @@ def _differentiable(
     for index, stage in enumerate(stages):
         kernel, weight, bias = inputs[1 + 3 * index : 4 + 3 * index]
         out = out.relu() if index and stages[index - 1].relu else out
-        out = out if kernel is None else convolution.using(backend, out, kernel, None, stage.kmap)
+        if kernel is not None:
+            out = convolution.convolve(backend, out, kernel, None, stage.kmap, stage.groups)
         out = unfused(out, weight, bias, stage.norm.eps)
     if stages[-1].relu:
         grad = torch.where((out if gate is None else gate) <= 0, 0, grad)

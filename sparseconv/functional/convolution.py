@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseconv import backends
 from sparseconv.backends import checks
+from sparseconv.backends.autograd import Function, apply
 from sparseconv.backends.contract import Backend, Epilogue, accumulator
+from sparseconv.functional import recording
+from sparseconv.functional.recording import Operand
 from sparseconv.geometry.kernel_map import KernelMap
 
 _PLAIN = Epilogue()
 
 
-def operand(op: str, feats: Tensor, weight: Tensor, channels: int) -> Tensor:
+def operand(op: str, feats: Operand, weight: Tensor, channels: int) -> Operand:
     """Check ``feats`` against a layer's weight, and give it the type that autocast asks for.
 
     Under autocast the weight keeps its own type, which saves a copy of it.
@@ -34,31 +36,34 @@ def operand(op: str, feats: Tensor, weight: Tensor, channels: int) -> Tensor:
     if torch.is_autocast_enabled(kind) and torch.float64 not in (dtype, weight.dtype):
         wanted = torch.get_autocast_dtype(kind)
         return feats if dtype is wanted else feats.to(wanted)
-    if dtype is not weight.dtype:
+    if dtype is weight.dtype:
+        return feats
+    if not recording.converts_to(weight.dtype):
         raise TypeError(f"{op}: features are {dtype}, but weight is {weight.dtype}")
-    return feats
+    return feats.to(weight.dtype)
 
 
-def convolve(feats: Tensor, weight: Tensor, bias: Tensor | None, kmap: KernelMap) -> Tensor:
-    """Convolve ``feats`` [N, C_in] with ``weight`` [K, C_in, C_out]; returns [M, C_out]."""
-    return using(backends.select(feats), feats, weight, bias, kmap)
+def matrices(weight: Tensor, offsets: int, inputs: int, out_first: bool) -> Tensor:
+    """[K, C_in, C_out], from a weight of any shape in that order, or in [C_out, K, C_in]."""
+    if out_first:
+        return weight.reshape(-1, offsets, inputs).permute(1, 2, 0)
+    return weight if weight.shape[:-1] == (offsets, inputs) else weight.reshape(offsets, inputs, -1)
 
 
-def convolve_groups(feats: Tensor, weight: Tensor, bias: Tensor | None, kmap: KernelMap) -> Tensor:
-    """`convolve` with ``weight`` [K, C_in / groups, C_out]."""
-    groups = feats.shape[1] // weight.shape[1]
-    biases = [None] * groups if bias is None else bias.chunk(groups)
-    parts = zip(feats.chunk(groups, 1), weight.chunk(groups, 2), biases, strict=True)
-    return torch.cat([convolve(*part, kmap) for part in parts], 1)
-
-
-def using(
-    backend: Backend, feats: Tensor, weight: Tensor, bias: Tensor | None, kmap: KernelMap
+def convolve(
+    backend: Backend,
+    feats: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kmap: KernelMap,
+    groups: int,
+    transposed: bool = False,
 ) -> Tensor:
-    """`convolve` on a given back end. A backward pass keeps to its forward pass's."""
-    if torch.is_grad_enabled():
-        return _Convolve.apply(feats, weight, bias, kmap, backend)
-    return backend.convolve(feats, weight, kmap.links, _PLAIN if bias is None else Epilogue(bias))
+    """Convolve ``feats`` [N, C_in] with ``weight`` [K, C_in / groups, C_out]; returns [M, C_out].
+
+    A backward pass keeps to the ``backend`` of its forward pass.
+    """
+    return apply(_Convolve, backend, feats, weight, bias, kmap, groups, transposed)
 
 
 def gradients(
@@ -66,63 +71,75 @@ def gradients(
     feats: Tensor,
     weight: Tensor,
     kmap: KernelMap,
+    groups: int,
+    transposed: bool,
     grad: Tensor,
     needs: tuple[bool, ...],
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of ``feats`` and ``weight``, as far as the first two ``needs`` ask."""
-    return (
-        using(backend, grad, weight.mT, None, kmap.T) if needs[0] else None,
-        _weight_gradient(feats, grad, kmap, weight.dtype, backend) if needs[1] else None,
-    )
+    for_feats = for_weight = None
+    if needs[0]:
+        for_feats = convolve(backend, grad, weight, None, kmap.T, groups, not transposed)
+    if needs[1]:
+        operands = (grad, feats, kmap.T) if transposed else (feats, grad, kmap)
+        out_first = not backend.is_traced and weight.stride(2) > 1
+        for_weight = apply(_WeightGradient, backend, *operands, groups, weight.dtype, out_first)
+    return for_feats, for_weight
 
 
-def _weight_gradient(
-    feats: Tensor, grad: Tensor, kmap: KernelMap, dtype: torch.dtype, backend: Backend
-) -> Tensor:
-    if torch.is_grad_enabled():
-        return _WeightGradient.apply(feats, grad, kmap, dtype, backend)
-    links = kmap.links
-    gradient = backend.weight_gradient(feats, grad, links, dtype)
-    return gradient.flip(0) if links.mirrored else gradient
-
-
-class _Convolve(torch.autograd.Function):
+class _Convolve(Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        backend: Backend,
         feats: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         kmap: KernelMap,
-        backend: Backend,
+        groups: int,
+        transposed: bool,
     ) -> Tensor:
-        ctx.save_for_backward(feats if ctx.needs_input_grad[1] else None, weight)
-        ctx.kmap, ctx.backend = kmap, backend
-        return using(backend, feats, weight, bias, kmap)
+        epilogue = _PLAIN if bias is None else Epilogue(bias)
+        return backend.convolve(feats, weight, kmap.links, epilogue, groups, transposed)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        backend, feats, weight, _, kmap, groups, transposed = inputs
+        ctx.save_for_backward(feats if ctx.needs_input_grad[2] else None, weight)
+        ctx.backend, ctx.route = backend, (kmap, groups, transposed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        feats, weight = ctx.saved_tensors
-        needs = ctx.needs_input_grad
+        (feats, weight), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         for_bias = grad.sum(0, dtype=accumulator(grad.dtype)) if needs[2] else None
-        return *gradients(ctx.backend, feats, weight, ctx.kmap, grad, needs), for_bias, None, None
+        kmap, groups, transposed = ctx.route
+        found = gradients(ctx.backend, feats, weight, kmap, groups, transposed, grad, needs)
+        return None, *found, for_bias, None, None, None
 
 
-class _WeightGradient(torch.autograd.Function):
+class _WeightGradient(Function):
     @staticmethod
     def forward(
-        ctx: Any, feats: Tensor, grad: Tensor, kmap: KernelMap, dtype: torch.dtype, backend: Backend
+        backend: Backend,
+        feats: Tensor,
+        grad: Tensor,
+        kmap: KernelMap,
+        groups: int,
+        dtype: torch.dtype,
+        out_first: bool,
     ) -> Tensor:
+        return backend.weight_gradient(feats, grad, kmap.links, groups, dtype, out_first)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.backend, feats, grad, ctx.kmap, ctx.groups, _, _ = inputs
         ctx.save_for_backward(feats, grad)
-        ctx.kmap, ctx.backend = kmap, backend
-        return _weight_gradient(feats, grad, kmap, dtype, backend)
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
         feats, grad = ctx.saved_tensors
         for_feats = for_grad = None
-        if ctx.needs_input_grad[0]:
-            for_feats = using(ctx.backend, grad, weight.mT, None, ctx.kmap.T)
         if ctx.needs_input_grad[1]:
-            for_grad = using(ctx.backend, feats, weight, None, ctx.kmap)
-        return for_feats, for_grad, None, None, None
+            for_feats = convolve(ctx.backend, grad, weight, None, ctx.kmap.T, ctx.groups, True)
+        if ctx.needs_input_grad[2]:
+            for_grad = convolve(ctx.backend, feats, weight, None, ctx.kmap, ctx.groups)
+        return None, for_feats, for_grad, None, None, None, None

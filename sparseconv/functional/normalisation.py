@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,119 +9,98 @@ from torch import Tensor, nn
 
 from sparseconv import backends
 from sparseconv.backends import checks
-from sparseconv.backends.contract import Epilogue, Norm, accumulator
-from sparseconv.backends.torch_internals import hooked, weight_and_bias
-from sparseconv.functional import convolution
-from sparseconv.functional.batch_statistics import Stage, fused, track_batch, unfused
-from sparseconv.functional.sync_norm import sync_batch_norm
-from sparseconv.geometry.kernel_map import KernelMap
+from sparseconv.backends.contract import Epilogue, Norm, Tracking, accumulator
+from sparseconv.backends.torch_internals import hooked, uses_cudnn, weight_and_bias
+from sparseconv.functional import batch_statistics
+from sparseconv.functional.batch_statistics import Stage
+from sparseconv.functional.recording import Deferred, Operand, as_tensor, computed, converts_to
+from sparseconv.functional.sync_norm import SyncBatchNorm1d, sync_batch_norm
+
+_SYNCHRONISED = nn.SyncBatchNorm.forward, SyncBatchNorm1d.forward
 
 
-def state_of(bn: Any, feats: Tensor, channels: int) -> Norm:
-    """The layer's tensors, checked against ``channels`` channels like those of ``feats``.
+def is_plain(bn: nn.Module) -> bool:
+    """Whether `normalise` does all that calling the layer would."""
+    forward = type(bn).forward  # torch.export makes a subclass for a layer that is used twice
+    is_local = forward is nn.BatchNorm1d.forward or (forward in _SYNCHRONISED and not bn.training)
+    return is_local and not hooked(bn)
 
-    The mean and variance are None if it tracks none.
-    """
+
+def state_of(bn: Any, feats: Operand, channels: int) -> tuple[Norm, Tracking | None]:
+    """What the layer would now do, checked against so many ``channels`` like ``feats``."""
     buffers, (weight, bias) = bn._buffers, weight_and_bias(bn)
     mean, var, dtype = buffers["running_mean"], buffers["running_var"], feats.dtype
     state = mean if weight is None else weight
     for vector in (mean, var, weight, bias):  # pruning tools replace these, and not num_features
         if vector is not None and vector.numel() != channels:
             raise ValueError(f"BatchNorm: expected {vector.numel()} channels, got {channels}")
-    if state is None and channels != bn.num_features:
-        raise ValueError(f"BatchNorm: expected {bn.num_features} channels, got {channels}")
     if dtype not in checks.FLOATS:
         checks.floating("BatchNorm", feats)
-    if state is not None:
+    if state is None:
+        if channels != bn.num_features:
+            raise ValueError(f"BatchNorm: expected {bn.num_features} channels, got {channels}")
+    elif state.device != feats.device:
         checks.same_device("BatchNorm", "features are", feats, "the layer is", state)
-        if state.dtype is not dtype and state.dtype is not accumulator(dtype):
-            raise TypeError(f"BatchNorm: features are {dtype}, the layer is {state.dtype}")
-    return Norm(mean, var, weight, bias, bn.eps)
-
-
-def is_fixed(bn: nn.Module) -> bool:
-    """Whether the layer would now use its running statistics."""
-    return not bn.training and bn._buffers["running_mean"] is not None
-
-
-def is_plain(bn: nn.Module) -> bool:
-    """Whether nothing would be missed by doing the layer's work without calling it."""
-    return type(bn) is nn.BatchNorm1d and not hooked(bn)
+    elif state.dtype is not dtype and state.dtype is not accumulator(dtype):
+        raise TypeError(f"BatchNorm: features are {dtype}, the layer is {state.dtype}")
+    if mean is not None and not bn.training:
+        return Norm(mean, var, weight, bias, bn.eps), None
+    batches = buffers["num_batches_tracked"]
+    if mean is None or not bn.track_running_stats:
+        mean = var = batches = None
+    return Norm(mean, var, weight, bias, bn.eps), Tracking(batches, bn.momentum)
 
 
 def batch_norm(
-    feats: Tensor, bn: nn.Module, residual: Tensor | None = None, relu: bool = False
-) -> Tensor:
+    feats: Operand, bn: Any, residual: Tensor | None = None, relu: bool = False
+) -> Operand:
     """``relu(bn(feats) + residual)`` for any number of rows.
 
     Fewer than two rows say nothing of the variance, and leave the running statistics alone.
     """
-    rows, channels = feats.shape
-    norm = state_of(bn, feats, channels)
-    if torch.compiler.is_compiling():
-        # torch's own op would need to know how many rows there are.
-        if is_fixed(bn):
-            wide = feats.to(accumulator(feats.dtype))
-            return Epilogue(None, norm, residual, relu).apply(wide).to(feats.dtype)
-        if is_plain(bn):
-            if bn.training and norm.mean is not None:
-                track_batch(bn, feats)
-            return unfused(feats, norm.weight, norm.bias, norm.eps, residual, relu)
-    elif not is_fixed(bn) and is_plain(bn):
-        if rows < 2:
-            return unfused(feats, norm.weight, norm.bias, norm.eps, residual, relu)
-        backend = backends.select(feats)
-        if (kernels := backend.fused_norm(feats)) is not None:
-            return fused(backend, kernels, [Stage(None, None, bn, norm, relu)], feats, residual)
-    elif type(bn) is nn.SyncBatchNorm and bn.training:
-        return sync_batch_norm(feats, bn, residual, relu)
-    if is_plain(bn) and is_fixed(bn):  # the same op as the layer's, without its Python
-        state = norm.weight, norm.bias, norm.mean, norm.var
-        out = torch.batch_norm(feats, *state, False, 0.0, norm.eps, torch._C._get_cudnn_enabled())
-    else:
-        out = bn(feats)
-    out = out if residual is None else out + residual
-    return out.relu() if relu else out
+    try:
+        norm, tracking = state_of(bn, feats, feats.shape[1])
+    except TypeError:
+        state = bn.running_mean if bn.weight is None else bn.weight
+        if state is None or feats.dtype not in checks.FLOATS or not converts_to(state.dtype):
+            raise
+        return batch_norm(feats.to(state.dtype), bn, residual, relu)
+    if is_plain(bn):
+        if isinstance(feats, Deferred):
+            recorder = feats.recorder() if residual is None and not relu else None
+            if recorder is not None and (out := recorder.normalise(feats, norm, tracking)):
+                return out
+            feats = feats.computed()
+        return normalise(feats, norm, tracking, residual, relu)
+    if type(bn) is nn.SyncBatchNorm and bn.training and not torch.compiler.is_compiling():
+        return sync_batch_norm(computed(feats), bn, residual, relu)
+    return Epilogue(None, None, residual, relu).apply(bn(as_tensor(feats)))
 
 
-def convolve_and_norm(
-    feats: Tensor,
-    kernel: Tensor,
-    bias: Tensor | None,
-    kmap: KernelMap,
-    bn: nn.Module,
-    residual: Tensor | None,
-    relu: bool,
+def normalise(
+    feats: Tensor, norm: Norm, tracking: Tracking | None, residual: Tensor | None, relu: bool
 ) -> Tensor:
-    """`batch_norm` of a convolution, in as few passes as the mode and the back end allow."""
-    if not torch.is_grad_enabled() and is_plain(bn) and is_fixed(bn):
-        epilogue = Epilogue(bias, state_of(bn, feats, kernel.shape[2]), residual, relu)
-        return backends.select(feats).convolve(feats, kernel, kmap.links, epilogue)
-    out = train_in_series(feats, [(kernel, bias, kmap, bn, relu)], residual)
-    if out is None:
-        out = batch_norm(convolution.convolve(feats, kernel, bias, kmap), bn, residual, relu)
-    return out
+    """On the statistics in ``norm``, or with ``tracking`` on those of ``feats``."""
+    backend = backends.select(feats)
+    if tracking is not None:
+        stage = Stage(None, None, 1, norm, tracking, relu)
+        if (out := batch_statistics.fused(backend, [stage], feats, residual)) is not None:
+            return out
+        if norm.mean is not None:
+            batch_statistics.track_batch(norm, tracking, feats)
+        return batch_statistics.unfused(feats, norm.weight, norm.bias, norm.eps, residual, relu)
+    if not torch.is_grad_enabled() and (kernels := backend.fused_norm(feats)) is not None:
+        return kernels.normalise(feats, norm, residual, relu)
+    if backend.is_traced:  # torch's own op would need to know how many rows there are
+        wide = feats.to(accumulator(feats.dtype))
+        return Epilogue(None, norm, residual, relu).apply(wide).to(feats.dtype)
+    state = norm.weight, norm.bias, norm.mean, norm.var
+    out = torch.batch_norm(feats, *state, False, 0.0, norm.eps, uses_cudnn())
+    return Epilogue(None, None, residual, relu).apply(out)
 
 
-def train_in_series(
-    feats: Tensor,
-    units: Sequence[tuple[Tensor, Tensor | None, KernelMap, nn.Module, bool]],
-    residual: Tensor | None,
-) -> Tensor | None:
-    """Several `convolve_and_norm` on the batch's statistics, fused. None if they cannot be."""
-    backend, stages = backends.select(feats), []
-    kernels = backend.fused_norm(feats)
-    if kernels is None:
-        return None
-    for kernel, bias, kmap, bn, relu in units:
-        if bias is not None or not is_plain(bn) or is_fixed(bn) or kmap.links.table.shape[1] < 2:
-            return None
-        stages.append(Stage(kernel, kmap, bn, state_of(bn, feats, kernel.shape[2]), relu))
-    return fused(backend, kernels, stages, feats, residual)
-
-
-def apply(module: nn.Module, feats: Tensor) -> Tensor:
+def apply(module: nn.Module, feats: Operand) -> Operand:
     """``module(feats)``, by way of `batch_norm` if it is one of torch's."""
     if type(module) is nn.BatchNorm1d or type(module) is nn.SyncBatchNorm:
         return batch_norm(feats, module)
-    return module(feats)
+    return module(as_tensor(feats))

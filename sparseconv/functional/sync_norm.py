@@ -5,10 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
-from sparseconv.backends.contract import Epilogue, Norm, accumulator
+from sparseconv.backends.contract import Epilogue, Norm, Tracking, accumulator
 from sparseconv.functional.batch_statistics import track
+
+
+class SyncBatchNorm1d(nn.BatchNorm1d):
+    """Not torch's `SyncBatchNorm`, which `DistributedDataParallel` refuses on the CPU."""
+
+    process_group: Any = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sync_batch_norm(input, self) if self.training else super().forward(input)
 
 
 def sync_batch_norm(
@@ -29,7 +38,9 @@ def sync_batch_norm(
     mean = (counts * means).sum(0) / total.clamp(min=1)
     spread = (spreads + counts * (means - mean).square()).sum(0)
     if bn.track_running_stats and bn.running_mean is not None:
-        track(bn, mean.detach(), spread.detach() / (total - 1).clamp(min=1), total[0] > 1)
+        running = Norm(bn.running_mean, bn.running_var, None, None, bn.eps)
+        found = mean.detach(), spread.detach() / (total - 1).clamp(min=1)
+        track(running, Tracking(bn.num_batches_tracked, bn.momentum), *found, total[0] > 1)
     norm = Norm(mean, spread / total.clamp(min=1), bn.weight, bn.bias, bn.eps)
     return Epilogue(None, norm, residual, relu).apply(wide).to(feats.dtype)
 

@@ -17,18 +17,31 @@ class KernelMap:
     its transpose is the same table with the offsets mirrored.
     """
 
-    __slots__ = ("_direction", "_inputs", "_links", "views")
+    __slots__ = ("_direction", "_links", "_sites", "_views")
 
     def __init__(
-        self, links: list[Links | None], inputs: Sites, views: dict[Any, Any], direction: int
+        self,
+        links: list[Links | None],
+        sites: tuple[Sites, Sites],
+        views: tuple[dict[Any, Any], dict[Any, Any]],
+        direction: int,
     ) -> None:
-        self._links, self._inputs, self._direction = links, inputs, direction
-        self.views = views  # what functional ops derive from the map, such as a pooling matrix
+        self._links, self._sites, self._views, self._direction = links, sites, views, direction
 
     @classmethod
-    def of(cls, links: Links, inputs: Sites, symmetric: bool) -> KernelMap:
-        mirrored = Links(links.table, links.count, True, links.views) if symmetric else None
-        return cls([links, mirrored], inputs, {}, 0)
+    def of(cls, links: Links, inputs: Sites, outputs: Sites, symmetric: bool) -> KernelMap:
+        mirrors = symmetric and inputs is outputs
+        mirrored = Links(links.table, True, links.views) if mirrors else None
+        return cls([links, mirrored], (inputs, outputs), ({}, {}), 0)
+
+    @property
+    def inputs(self) -> Sites:
+        return self._sites[self._direction]
+
+    @property
+    def views(self) -> dict[Any, Any]:
+        """What functional ops derive from this direction, such as a pooling matrix."""
+        return self._views[self._direction]
 
     @property
     def links(self) -> Links:
@@ -36,12 +49,11 @@ class KernelMap:
         if links is None:
             forward = self._links[0]
             assert forward is not None
-            table = backends.select(forward.table).transpose(forward, self._inputs)
-            links = Links(table, self._inputs.count)
+            links = Links(backends.select(forward.table).transpose(forward, self._sites[0]))
             if not torch.compiler.is_dynamo_compiling():  # which lets no backward pass write
                 self._links[1] = links
         return links
 
     @property
     def T(self) -> KernelMap:  # noqa: N802
-        return KernelMap(self._links, self._inputs, self.views, 1 - self._direction)
+        return KernelMap(self._links, self._sites, self._views, 1 - self._direction)

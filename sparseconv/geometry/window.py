@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,46 +16,84 @@ _BEYOND_INT32 = 2**33  # no site is this far from another, and sums with it stay
 
 
 class Window(NamedTuple):
-    """A box of offsets. An odd size is centred, unless ``cell``; an even one starts at zero.
+    """Along each axis, ``start + tap * dilation`` steps of the tensor stride, for ``size`` taps.
 
-    With ``units``, those are the offsets, in steps of the tensor stride times the dilation.
+    The first axis varies fastest, unless the window is ``row_major``. With ``taps``, those take the
+    place of the box.
     """
 
     size: tuple[int, ...]
     dilation: tuple[int, ...]
-    cell: bool = False
-    units: Offsets | None = None
+    start: tuple[int, ...]
+    taps: Offsets | None = None
+    row_major: bool = False
+
+    @classmethod
+    def box(
+        cls, size: tuple[int, ...], dilation: tuple[int, ...], cell: tuple[int, ...] | None = None
+    ) -> Window:
+        """An odd size is centred, and an even one starts at zero.
+
+        Along an axis where it is large enough, it then moves up until it covers the ``cell``.
+        """
+        firsts = [-(k // 2) if k % 2 else 0 for k in size]
+        if cell is not None:
+            axes = zip(firsts, size, cell, strict=True)
+            firsts = [max(first, s - k) if k >= s else first for first, k, s in axes]
+        return cls(size, dilation, tuple(f * d for f, d in zip(firsts, dilation, strict=True)))
+
+    @classmethod
+    def listing(cls, taps: Offsets, dilation: tuple[int, ...]) -> Window:
+        size = tuple(max(axis) - min(axis) + 1 for axis in zip(*taps, strict=True))
+        return cls(size, dilation, (0,) * len(size), taps)
 
     @property
     def volume(self) -> int:
-        return math.prod(self.size) if self.units is None else len(self.units)
+        return math.prod(self.size) if self.taps is None else len(self.taps)
 
     @property
     def symmetric(self) -> bool:
         """Whether reversing the order of the offsets negates them."""
-        if self.units is not None:
-            return self.units[::-1] == tuple(tuple(-step for step in unit) for unit in self.units)
-        return all(size == 1 or (size % 2 and not self.cell) for size in self.size)
+        if self.taps is not None:
+            negated = tuple(tuple(-step for step in tap) for tap in self.taps)
+            return not any(self.start) and self.taps[::-1] == negated
+        axes = zip(self.size, self.dilation, self.start, strict=True)
+        return all(2 * start + (size - 1) * dilation == 0 for size, dilation, start in axes)
 
     def checked(self) -> Window:
         if self.volume > MAX_VOLUME:
             raise ValueError(f"a kernel may have {MAX_VOLUME} offsets, got size {self.size}")
         return self
 
-    def offsets(self, tensor_stride: tuple[int, ...]) -> Offsets:
-        """The offsets in input units, with the first axis varying fastest."""
-        return (_offsets if torch.compiler.is_compiling() else _known_offsets)(self, tensor_stride)
+    def all_taps(self) -> Offsets:
+        if self.taps is not None:
+            return self.taps
+        order = 1 if self.row_major else -1
+        return tuple(tap[::order] for tap in itertools.product(*map(range, self.size[::order])))
+
+    def offsets(self, units: tuple[int, ...]) -> Offsets:
+        """The offsets where a step is ``units`` long, which is usually the tensor stride."""
+        return (_offsets if torch.compiler.is_compiling() else _known_offsets)(self, units)
 
 
-def _offsets(window: Window, tensor_stride: tuple[int, ...]) -> Offsets:
-    units = window.units
-    if units is None:
-        firsts = (-(size // 2) if size % 2 and not window.cell else 0 for size in window.size)
-        axes = [range(first, first + size) for first, size in zip(firsts, window.size, strict=True)]
-        units = tuple(unit[::-1] for unit in itertools.product(*axes[::-1]))
-    steps = [dilation * t for dilation, t in zip(window.dilation, tensor_stride, strict=True)]
-    scaled = (map(operator.mul, unit, steps) for unit in units)
-    return tuple(tuple(max(-_BEYOND_INT32, min(o, _BEYOND_INT32)) for o in row) for row in scaled)
+def _offsets(window: Window, units: tuple[int, ...]) -> Offsets:
+    def offset(tap: tuple[int, ...]) -> tuple[int, ...]:
+        axes = zip(window.start, tap, window.dilation, units, strict=True)
+        exact = ((start + t * dilation) * unit for start, t, dilation, unit in axes)
+        return tuple(max(-_BEYOND_INT32, min(step, _BEYOND_INT32)) for step in exact)
+
+    return tuple(offset(tap) for tap in window.all_taps())
 
 
 _known_offsets = lru_cache(maxsize=256)(_offsets)
+
+
+class StoredWindow:
+    """Opens the window in a pickle of version 0.1, as the same offsets."""
+
+    def __new__(  # type: ignore[misc]
+        cls, size: tuple[int, ...], dilation: tuple[int, ...], is_cell: bool, taps: Offsets | None
+    ) -> Window:
+        if taps is not None:
+            return Window.listing(taps, dilation)
+        return Window.box(size, dilation, size if is_cell else None)

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
+from sparseconv.minkowski._base import Tensor
 from sparseconv.minkowski._common import require
-from sparseconv.minkowski._field import TensorField
-from sparseconv.minkowski._sparse_tensor import SparseTensor
-from sparseconv.minkowski._tensor import Tensor
+from sparseconv.minkowski._tensors import SparseTensor, TensorField
 
 
 def _wrap_tensor(input: Tensor, F: torch.Tensor) -> Tensor:

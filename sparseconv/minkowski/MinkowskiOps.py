@@ -12,11 +12,10 @@ from torch import nn
 
 from sparseconv import from_dense
 from sparseconv.backends import checks
+from sparseconv.minkowski._base import Tensor
 from sparseconv.minkowski._common import MinkowskiModuleBase, require
-from sparseconv.minkowski._field import TensorField
 from sparseconv.minkowski._nonlinearity import MinkowskiLinear
-from sparseconv.minkowski._sparse_tensor import SparseTensor, on_map
-from sparseconv.minkowski._tensor import Tensor
+from sparseconv.minkowski._tensors import SparseTensor, TensorField, on_map
 from sparseconv.tensor import sparse_tensor as native
 
 __all__ = [

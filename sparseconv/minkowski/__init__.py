@@ -6,6 +6,7 @@ Use ``import sparseconv.minkowski as ME``, or call `install` for code that canno
 import sys
 
 from sparseconv.minkowski import MinkowskiFunctional, MinkowskiOps, _install, modules, utils
+from sparseconv.minkowski._base import Tensor
 from sparseconv.minkowski._broadcast import (
     MinkowskiBroadcast,
     MinkowskiBroadcastAddition,
@@ -40,7 +41,6 @@ from sparseconv.minkowski._enums import (
     SparseTensorOperationMode,
     SparseTensorQuantizationMode,
 )
-from sparseconv.minkowski._field import TensorField
 from sparseconv.minkowski._install import install
 from sparseconv.minkowski._kernel import (
     KernelGenerator,
@@ -136,8 +136,7 @@ from sparseconv.minkowski._sites import (
     MinkowskiUnion,
     MinkowskiUnionFunction,
 )
-from sparseconv.minkowski._sparse_tensor import SparseTensor
-from sparseconv.minkowski._tensor import Tensor
+from sparseconv.minkowski._tensors import SparseTensor, TensorField
 from sparseconv.minkowski.MinkowskiOps import (
     MinkowskiStackCat,
     MinkowskiStackMean,

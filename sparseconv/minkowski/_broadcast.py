@@ -7,13 +7,12 @@ from torch import nn
 
 from sparseconv.backends import checks
 from sparseconv.geometry.grid import Grid
+from sparseconv.minkowski._base import Tensor
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, require
 from sparseconv.minkowski._enums import BroadcastMode
-from sparseconv.minkowski._field import tensor_on
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
-from sparseconv.minkowski._sparse_tensor import SparseTensor, from_arguments
-from sparseconv.minkowski._tensor import Tensor
+from sparseconv.minkowski._tensors import SparseTensor, from_arguments, tensor_on
 from sparseconv.tensor import sampling
 
 

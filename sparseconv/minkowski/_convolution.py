@@ -9,20 +9,19 @@ from torch import nn
 
 from sparseconv.backends import checks
 from sparseconv.backends.torch_internals import weight_and_bias
-from sparseconv.functional import convolution
-from sparseconv.functional.depthwise import depthwise
-from sparseconv.inference._adapters import Adapter
+from sparseconv.functional import convolution, pointwise
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, StrideType, require
 from sparseconv.minkowski._enums import ConvolutionMode
 from sparseconv.minkowski._kernel import KernelGenerator, layer_generator
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
-from sparseconv.minkowski._maps import is_set, kernel_map
-from sparseconv.minkowski._sparse_tensor import SparseTensor, from_arguments, on_map
-from sparseconv.nn import Conv, ConvTranspose
+from sparseconv.minkowski._maps import is_set
+from sparseconv.minkowski._tensors import SparseTensor, from_arguments, on_map
+from sparseconv.tensor import operations
 from sparseconv.tensor.sparse_tensor import on_grid
 
 Sites = torch.Tensor | CoordinateMapKey | SparseTensor | None
+_Operands = tuple[Any, torch.Tensor, torch.Tensor | None]
 
 
 def output_key(
@@ -49,31 +48,27 @@ def key_of(output: SparseTensor, manager: CoordinateManager) -> CoordinateMapKey
 
 
 def _operands(
-    name: str, x: SparseTensor, kernel: torch.Tensor, bias: Any, shape: tuple[int, ...]
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The checked features, and the bias as a vector. ``shape`` is the kernel's."""
+    name: str, x: SparseTensor, kernel: torch.Tensor, bias: Any, shape: tuple[int, ...], inputs: int
+) -> _Operands:
+    """The features, kernel and bias, checked. ``shape`` is the kernel's."""
     if kernel.shape != shape:
         raise ValueError(f"{name}: kernel must be {list(shape)}, got {list(kernel.shape)}")
-    if bias is None:
-        return x._x._features, None
-    if bias.numel() != shape[-1]:
-        raise ValueError(f"{name}: bias must be [1, {shape[-1]}], got {list(bias.shape)}")
-    checks.same_device(name, "kernel is", kernel, "bias is", bias)
-    return x._x._features, bias.reshape(-1)
+    if bias is not None:
+        operations.check_bias(name, bias, kernel, shape[-1])
+    return convolution.operand(name, x._x._operand(), kernel, inputs), kernel, bias
 
 
 def _over_window(
-    op: Any,
-    operands: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
+    operands: _Operands,
     x: SparseTensor,
     key: CoordinateMapKey,
     generator: KernelGenerator,
     transposed: bool,
+    groups: int = 1,
 ) -> SparseTensor:
-    inputs, manager = x._x._grid, x._manager
+    inputs, manager, geometry = x._x._grid, x._manager, generator._geometries[transposed]
     outputs = inputs if key is x.coordinate_map_key else manager._grid(key)
-    out = op(*operands, kernel_map(inputs, outputs, generator, transposed))
-    return on_map(on_grid(out, outputs), key, manager)
+    return on_map(operations.convolve(*operands, geometry, inputs, outputs, groups), key, manager)
 
 
 def _uniform(layer: nn.Module, fan: int) -> None:
@@ -82,7 +77,7 @@ def _uniform(layer: nn.Module, fan: int) -> None:
             nn.init.uniform_(parameter, -(fan**-0.5), fan**-0.5)
 
 
-class MinkowskiConvolutionBase(MinkowskiModuleBase, Adapter):
+class MinkowskiConvolutionBase(MinkowskiModuleBase):
     """``kernel`` is [K, in, out], or [in, out] if K and all strides are 1. ``bias`` is [1, out]."""
 
     bias: nn.Parameter | None
@@ -109,7 +104,8 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase, Adapter):
         self.conv = (
             MinkowskiConvolutionTransposeFunction if is_transpose else MinkowskiConvolutionFunction
         )
-        offsets, centre = generator._window.offsets(generator._stride), (0,) * self.dimension
+        offsets = generator._geometries[0].window.offsets(generator._stride)
+        centre = (0,) * self.dimension
         self.use_mm = generator._unit_stride and offsets == (centre,)
         self.in_channels = checks.positive("in_channels", in_channels)
         unused_head = self.use_mm and not is_transpose and out_channels == 0
@@ -140,58 +136,16 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase, Adapter):
                 f"{name}: expected {self.dimension} spatial axes, but the input has {input.D}"
             )
         key, transposed = input.coordinate_map_key, self.is_transpose
-        keeps_sites = generator._unit_stride and not (transposed or generator.expand_coordinates)
-        if self.use_mm or (keeps_sites and coordinates is None):
-            if self._recorder is not None:
-                return on_map(self._recorder(input._x), key, input._manager)
-        else:
-            key = output_key(input, generator, transposed, coordinates)
-            if (y := self._recorded(input, coordinates, key)) is not None:
-                return y
-
         kernel, bias = weight_and_bias(self, "kernel")
         shape = self._kernel_shape(*kernel.shape[-2:])  # users assign kernels of other widths
-        feats, bias = _operands(name, input, kernel, bias, shape)
-        feats = convolution.operand(name, feats, kernel, shape[-2])
+        operands = _operands(name, input, kernel, bias, shape, shape[-2])
         if self.use_mm:
-            out = feats.mm(kernel) if bias is None else torch.addmm(bias, feats, kernel)
+            out = pointwise.linear(*operands, out_first=False)
             return on_map(on_grid(out, input._x._grid), key, input._manager)
-        operands = feats, kernel, bias
-        return _over_window(convolution.convolve, operands, input, key, generator, transposed)
-
-    def _recorded(
-        self, x: SparseTensor, sites: Sites, key: CoordinateMapKey
-    ) -> SparseTensor | None:
-        """The native layer's result, where that would land on the map ``key`` too."""
-        if self._recorder is None:
-            return None
-        manager, source = x._manager, x.coordinate_map_key
-        if isinstance(sites, SparseTensor):
-            return on_map(self._recorder(x._x, sites._x), key, manager)
-        if self.is_transpose:
-            agrees = manager._descends(source, key)
-        else:
-            agrees = key is source or manager._map(key).parent is manager._map(source)
-        return on_map(self._recorder(x._x), key, manager) if agrees and sites is None else None
-
-    def _native(self) -> nn.Module | None:
-        generator = self.kernel_generator
-        if type(self).forward is not MinkowskiConvolutionBase.forward or not self.kernel.numel():
-            return None
-        with torch.device("meta"):
-            layer = (ConvTranspose if self.is_transpose else Conv)(
-                self.kernel.shape[-2],
-                self.kernel.shape[-1],
-                generator._kernel,
-                generator._stride,
-                dilation=generator._window.dilation,
-                bias=False,
-                dims=self.dimension,
-            )
-        layer.weight = nn.Parameter(self.kernel.detach().reshape(layer.weight.shape), False)
-        if self.bias is not None:
-            layer.bias = nn.Parameter(self.bias.detach().reshape(-1), False)
-        return layer
+        keeps_sites = generator._unit_stride and not (transposed or generator.expand_coordinates)
+        if coordinates is not None or not keeps_sites:
+            key = output_key(input, generator, transposed, coordinates)
+        return _over_window(operands, input, key, generator, transposed)
 
     def extra_repr(self) -> str:
         return (
@@ -288,7 +242,7 @@ class MinkowskiChannelwiseConvolution(MinkowskiModuleBase):
         generator = layer_generator(kernel_generator, (kernel_size, stride, dilation), dimension)
         self.in_channels = checks.positive("in_channels", in_channels)
         self.kernel_generator, self.dimension = generator, generator.dimension
-        self.kernel_shape = generator._window.volume, self.in_channels
+        self.kernel_shape = generator._geometries[0].window.volume, self.in_channels
         self.kernel = nn.Parameter(torch.empty(self.kernel_shape))
         self.register_parameter("bias", nn.Parameter(torch.empty(1, in_channels)) if bias else None)
         self.reset_parameters()
@@ -301,10 +255,9 @@ class MinkowskiChannelwiseConvolution(MinkowskiModuleBase):
         name, generator, kernel = type(self).__name__, self.kernel_generator, self.kernel
         require(f"{name}: the input", input, SparseTensor)
         shape = generator.kernel_volume, kernel.shape[-1]
-        feats, bias = _operands(name, input, kernel, self.bias, shape)
-        operands = convolution.operand(name, feats, kernel, shape[-1]), kernel, bias
+        operands = _operands(name, input, kernel, self.bias, shape, shape[-1])
         key = output_key(input, generator, False)
-        return _over_window(depthwise, operands, input, key, generator, False)
+        return _over_window(operands, input, key, generator, False, groups=shape[-1])
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, {self.kernel_generator._describe()}"
@@ -326,10 +279,10 @@ class _ConvolutionFunction(Operation):
     ) -> torch.Tensor:
         name, kernel, generator = cls.__name__, kernel_weights, kernel_generator
         x = from_arguments(input_features, in_coordinate_map_key, coordinate_manager)
-        feats, _ = _operands(name, x, kernel, None, (generator.kernel_volume, *kernel.shape[-2:]))
-        operands = convolution.operand(name, feats, kernel, kernel.shape[1]), kernel, None
+        shape = generator.kernel_volume, *kernel.shape[-2:]
+        operands = _operands(name, x, kernel, None, shape, shape[-2])
         key = output_key(x, generator, cls._transposed, out_coordinate_map_key)
-        return _over_window(convolution.convolve, operands, x, key, generator, cls._transposed)._F
+        return _over_window(operands, x, key, generator, cls._transposed)._F
 
 
 class MinkowskiConvolutionFunction(_ConvolutionFunction):

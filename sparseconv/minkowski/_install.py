@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import sys
 from importlib import import_module
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from sparseconv.minkowski._common import StrideType
 from sparseconv.minkowski._runtime import get_minkowski_function, set_coordinate_map_type
-from sparseconv.minkowski._sparse_tensor import _get_coordinate_map_key
+from sparseconv.minkowski._tensors import _get_coordinate_map_key
 from sparseconv.minkowski.utils.quantization import quantize, quantize_label
 
 _PACKAGE = "sparseconv.minkowski"
@@ -55,18 +53,6 @@ _FILES = (
 )
 
 
-class _LastResort(MetaPathFinder, Loader):
-    """Serves the bare ``utils`` where a project has none of its own, as MinkowskiEngine does."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name == "utils" else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        for name in _REAL:
-            if name.startswith("utils"):
-                sys.modules[name] = sys.modules[f"{_PACKAGE}.{name}"]
-
-
 def add_files(package: ModuleType) -> None:
     """Make ``from sparseconv.minkowski.MinkowskiPooling import ...`` and its like work."""
     names = {name: getattr(package, name) for name in package.__all__ if name != "sum"}
@@ -98,8 +84,6 @@ def install() -> None:
             sys.modules[name] = module
     backend = sys.modules.setdefault("MinkowskiEngineBackend", ModuleType("MinkowskiEngineBackend"))
     vars(backend)["_C"] = sys.modules["MinkowskiEngineBackend._C"] = sys.modules["MinkowskiCommon"]
-    if not any(isinstance(finder, _LastResort) for finder in sys.meta_path):
-        sys.meta_path.append(_LastResort())
     # A spawned process inherits no modules, but it does inherit the path.
     if shims not in sys.path:
         sys.path.insert(0, shims)

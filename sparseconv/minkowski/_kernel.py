@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from sparseconv.backends import checks
+from sparseconv.geometry.layer import Geometry
 from sparseconv.geometry.window import Window
 from sparseconv.minkowski._common import StrideType, convert_to_int_list, require
 from sparseconv.minkowski._enums import RegionType
 from sparseconv.nn import Kernel
-from sparseconv.nn._windowed import window_of
 
 _GEOMETRY = ("kernel_size", "kernel_stride", "kernel_dilation", "region_type", "region_offsets")
 
@@ -66,10 +66,9 @@ class KernelGenerator:
             convert_to_int_list(each, self.dimension)
             for each in (self.kernel_size, self.kernel_stride, self.kernel_dilation)
         )
-        self._kernel = _kernel(self.region_type, size, self.region_offsets)
         self._stride = checks.per_axis("stride", stride, self.dimension)
-        self._region = _region(self._kernel, dilation)
-        vars(self).pop("_window", None)
+        self._region = _region(_kernel(self.region_type, size, self.region_offsets), dilation)
+        vars(self).pop("_geometries", None)
         # Whether a pooling window is the output's cell.
         self._pools_cells = self.region_type != RegionType.CUSTOM and size == stride
         self._unit_stride = max(self._stride) == 1
@@ -77,9 +76,10 @@ class KernelGenerator:
         self.requires_strided_coordinates = self._unit_stride  # the name is MinkowskiEngine's
 
     @cached_property
-    def _window(self) -> Window:
-        """The region, if one kernel map can hold it. That of a pooling may be larger."""
-        return self._region.checked()
+    def _geometries(self) -> tuple[Geometry, Geometry]:
+        """A layer's and a transposed one's, where one kernel map can hold the region."""
+        window = self._region.checked()
+        return Geometry(window, self._stride), Geometry(window, self._stride, True)
 
     def get_kernel(
         self, tensor_stride: Sequence[int], is_transpose: bool
@@ -111,9 +111,13 @@ def _kernel(region_type: RegionType, size: list[int], offsets: Any) -> Kernel | 
 
 
 def _region(kernel: Kernel | tuple[int, ...], dilation: list[int]) -> Window:
-    if not isinstance(kernel, Kernel):  # a box takes any dilation along an axis of size 1
-        dilation = [step if size > 1 else 1 for size, step in zip(kernel, dilation, strict=True)]
-    return window_of(kernel, checks.per_axis("dilation", dilation, len(dilation)))
+    dims = len(dilation)
+    if isinstance(kernel, Kernel):
+        return kernel._window(checks.per_axis("dilation", dilation, dims))
+    size = checks.per_axis("kernel_size", kernel, dims)
+    # A box takes any dilation along an axis of size 1.
+    steps = [step if each > 1 else 1 for each, step in zip(size, dilation, strict=True)]
+    return Window.box(size, checks.per_axis("dilation", steps, dims))
 
 
 def layer_generator(

@@ -20,7 +20,7 @@ from sparseconv.minkowski._enums import (
 )
 from sparseconv.minkowski._kernel import KernelGenerator
 from sparseconv.minkowski._key import CoordinateMapKey, Name
-from sparseconv.minkowski._maps import Field, Maps, Samples, kernel_map
+from sparseconv.minkowski._maps import Field, Maps, Samples
 from sparseconv.tensor import sampling
 
 _EXACT = 2**24  # float32 holds every integer up to this
@@ -238,7 +238,7 @@ class CoordinateManager(Maps):
         if is_pool and generator._pools_cells:
             order = -1 if is_transpose else 1
             return {0: torch.stack(self.stride_map(*keys[::order])[::order]).int()}
-        links = kernel_map(self._grid(keys[0]), self._grid(keys[1]), generator, is_transpose).links
+        links = generator._geometries[is_transpose].kernel_map(*map(self._grid, keys)).links
         pairs = {}
         for k, sources in enumerate(links.table.flip(0) if links.mirrored else links.table):
             targets = torch.nonzero(sources >= 0)[:, 0]

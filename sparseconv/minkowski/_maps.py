@@ -14,8 +14,8 @@ from torch import Tensor
 from sparseconv.backends import checks
 from sparseconv.backends.contract import Sites
 from sparseconv.blas._matrix import SparseMatrix
-from sparseconv.geometry.grid import Grid, finer_stride, united
-from sparseconv.geometry.kernel_map import KernelMap
+from sparseconv.geometry.grid import Grid, united
+from sparseconv.geometry.layer import Geometry
 from sparseconv.minkowski._common import require
 from sparseconv.minkowski._kernel import KernelGenerator
 from sparseconv.minkowski._key import CoordinateMapKey, Name
@@ -35,13 +35,18 @@ class Samples:
 
 @dataclass(eq=False)
 class Map:
-    """A strided map has no ``grid`` until one is needed, which a recorded layer never does."""
-
     key: CoordinateMapKey
     lineage: str  # the label of the maps that are strided from it
     samples: Samples
-    grid: Grid | None
-    parent: Map | None = None
+    grid: Grid
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1 stored a strided map that nothing had read with its parent alone."""
+        parent = state.pop("parent", None)
+        vars(self).update(state)
+        if self.grid is None:
+            steps = zip(self.key._name[0], parent.grid.stride, strict=True)
+            self.grid = parent.grid.strided([t // s if s else 1 for t, s in steps])
 
 
 @dataclass(eq=False)
@@ -77,14 +82,7 @@ class Maps:
         return self._fields[key._name]
 
     def _grid(self, key: CoordinateMapKey) -> Grid:
-        entry = self._map(key)
-        if entry.grid is None:
-            assert entry.parent is not None
-            finer = self._grid(entry.parent.key)
-            # The stride of a whole sample is zero, and stays so.
-            steps = zip(key._name[0], finer.stride, strict=True)
-            entry.grid = finer.strided([t // s if s else 1 for t, s in steps])
-        return entry.grid
+        return self._map(key).grid
 
     def _rows(self, key: CoordinateMapKey) -> Tensor:
         """The coordinates of a map or a field."""
@@ -105,7 +103,7 @@ class Maps:
 
     def _add(self, grid: Grid, samples: Samples | None = None, label: str = "") -> CoordinateMapKey:
         key = self._unused_key(grid.stride, label)
-        self._maps[key._name] = Map(key, key._name[1], samples or Samples(grid.coords), grid)
+        self._maps[key._name] = Map(key, key._name[1], samples or Samples(grid._sites.coords), grid)
         return key
 
     def _add_labelled(self, grid: Grid, samples: Samples | None, kind: str) -> CoordinateMapKey:
@@ -167,7 +165,8 @@ class Maps:
         source = self._map(key)
         name = tuple(map(operator.mul, key._name[0], factor)), label or source.lineage
         if name not in self._maps:
-            self._maps[name] = Map(CoordinateMapKey(*name), name[1], source.samples, None, source)
+            grid = source.grid._strided(factor)
+            self._maps[name] = Map(CoordinateMapKey(*name), name[1], source.samples, grid)
         return self._maps[name].key
 
     def _output(
@@ -182,28 +181,14 @@ class Maps:
         source, factor, expand = self._map(key), generator._stride, generator.expand_coordinates
         if coords is None and not transposed and not expand:
             return key if generator._unit_stride else self._strided(key, factor)
-        before = key._name[0]
-        if transposed:
-            stride = finer_stride("a transposed layer", before, factor)
-        else:
-            stride = tuple(map(operator.mul, before, factor))
+        geometry = Geometry(generator._region, factor, transposed, "offset")
+        stride = geometry.output_stride("a transposed layer", key._name[0])
         if coords is not None:
             return self._insert(coords, stride)[0]
         if not expand and (stride, "") in self._maps:
             return self._maps[stride, ""].key
-        inputs, offsets = (
-            self._grid(key),
-            generator._window.offsets(stride if transposed else before),
-        )
-        sites = inputs._reached(offsets, 1, None if transposed else stride)
-        return self._add(Grid._of(sites, stride, inputs.batch_size), source.samples)
-
-    def _descends(self, coarse: CoordinateMapKey, fine: CoordinateMapKey) -> bool:
-        """Whether the engine's own layers get from either map to the other."""
-        entry: Map | None = self._maps[coarse._name]
-        while entry is not None and entry.key._name != fine._name:
-            entry = entry.parent
-        return entry is not None
+        generator._region.checked()
+        return self._add(geometry.output_grid("a layer", source.grid), source.samples)
 
     def _origin(self, samples: Samples) -> CoordinateMapKey:
         """The map with a site for each of ``samples``, in order of batch index."""
@@ -215,6 +200,8 @@ class Maps:
             origins = (entry.key for name, entry in self._maps.items() if name[0] == whole)
             equal = [key for key in origins if torch.equal(self._grid(key).coords, coords)]
             grid = Grid._of(Sites(coords), whole, None)
+            if len(batch) == grid.batch_size:  # no index is missing, so a program can make these
+                grid = grid._origins(len(batch), whole)
             samples.origin = equal[0] if equal else self._add(grid, samples)
         return samples.origin
 
@@ -242,14 +229,6 @@ class Maps:
         first, *others = (self._samples(key) for key in keys)
         shared = all(other is first for other in others)
         return self._add_labelled(grid, first if shared else None, "union"), rows
-
-
-def kernel_map(
-    inputs: Grid, outputs: Grid, generator: KernelGenerator, transposed: bool
-) -> KernelMap:
-    if transposed:
-        return outputs._kernel_map(inputs, generator._window).T
-    return inputs._kernel_map(outputs, generator._window)
 
 
 def is_set(key: CoordinateMapKey | None) -> bool:

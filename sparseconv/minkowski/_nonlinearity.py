@@ -2,56 +2,46 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from sparseconv.backends.torch_internals import hooked
-from sparseconv.functional import convolution
-from sparseconv.inference._adapters import Adapter
+from sparseconv.functional import convolution, pointwise
+from sparseconv.functional.recording import Operand, as_tensor
+from sparseconv.minkowski._base import Tensor
 from sparseconv.minkowski._common import MinkowskiModuleBase, require
-from sparseconv.minkowski._sparse_tensor import SparseTensor, on_map
-from sparseconv.minkowski._tensor import Tensor
-from sparseconv.nn import Linear, ReLU
+from sparseconv.minkowski._tensors import SparseTensor, on_map
+from sparseconv.nn._pointwise import linear
 from sparseconv.tensor.sparse_tensor import on_grid
 
 
-def _on_features(layer: Adapter, module: Any, x: Tensor) -> Tensor:
+def _on_features(layer: nn.Module, function: Callable[[Operand], Operand], x: Tensor) -> Tensor:
     if not isinstance(x, SparseTensor):
         require(f"{type(layer).__name__}: the input", x, Tensor)
-        return x._with(module(x._F))
-    y, recorder = x._x, layer._recorder
-    y = on_grid(module(y._features), y._grid) if recorder is None else recorder(y)
-    return on_map(y, x.coordinate_map_key, x._manager)
+        return x._with(as_tensor(function(x._F)))
+    y = x._x
+    return on_map(on_grid(function(y._operand()), y._grid), x.coordinate_map_key, x._manager)
 
 
-class MinkowskiLinear(nn.Module, Adapter):
+class MinkowskiLinear(nn.Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
         self.linear = nn.Linear(in_features, out_features, bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _on_features(self, self._checked_linear, input)
+        return _on_features(self, self._linear, input)
 
-    def _checked_linear(self, feats: torch.Tensor) -> torch.Tensor:
-        linear = self.linear
-        if type(linear) is nn.Linear and not hooked(linear):
-            weight = linear.weight
-            feats = convolution.operand("MinkowskiLinear", feats, weight, weight.shape[-1])
-        return linear(feats)
-
-    def _native(self) -> nn.Module | None:
-        if type(self.linear) is not nn.Linear or hooked(self.linear):
-            return None
-        layer = copy.copy(self.linear)
-        layer.__class__ = Linear
-        layer.out_features, layer.in_features = layer.weight.shape
-        return layer
+    def _linear(self, feats: Operand) -> Operand:
+        layer = self.linear
+        if type(layer) is nn.Linear and not hooked(layer):
+            return linear("MinkowskiLinear", feats, layer)
+        return layer(as_tensor(feats))
 
 
-class MinkowskiNonlinearityBase(MinkowskiModuleBase, Adapter):
+class MinkowskiNonlinearityBase(MinkowskiModuleBase):
     """Passes its arguments to ``MODULE``, and keeps the result in ``module``."""
 
     MODULE: Any = None
@@ -61,17 +51,13 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase, Adapter):
         self.module = self.MODULE(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
+        return _on_features(self, self._activate, input)
+
+    def _activate(self, feats: Operand) -> Operand:
         module: Any = self._modules["module"]
         if type(module) is nn.ReLU and not hooked(module):  # saves a call at almost every layer
-            module = torch.relu_ if module.inplace else torch.relu
-        return _on_features(self, module, input)
-
-    def _native(self) -> nn.Module | None:
-        if hooked(self.module):
-            return None
-        if type(self.module) in (nn.Dropout, nn.AlphaDropout):
-            return nn.Identity()
-        return ReLU(self.module.inplace) if type(self.module) is nn.ReLU else None
+            return pointwise.relu(feats, module.inplace)
+        return module(as_tensor(feats))
 
 
 class MinkowskiSinusoidal(MinkowskiModuleBase):

@@ -8,22 +8,19 @@ import torch
 from torch import nn
 
 from sparseconv.functional import normalisation, sample_norm
-from sparseconv.inference._adapters import Adapter
+from sparseconv.functional.recording import computed
+from sparseconv.minkowski._base import Tensor
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, require
 from sparseconv.minkowski._enums import PoolingMode
-from sparseconv.minkowski._field import tensor_on
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
-from sparseconv.minkowski._sparse_tensor import SparseTensor, on_map
-from sparseconv.minkowski._tensor import Tensor
-from sparseconv.nn import BatchNorm
+from sparseconv.minkowski._tensors import SparseTensor, on_map, tensor_on
+from sparseconv.nn._pointwise import HoldsNorm
 from sparseconv.tensor.sparse_tensor import on_grid
 
 
-class MinkowskiBatchNorm(nn.Module, Adapter):
+class MinkowskiBatchNorm(HoldsNorm):
     """Applies ``bn``, a `torch.nn.BatchNorm1d`, to the features of a tensor or a field."""
-
-    bn: nn.Module
 
     def __init__(
         self,
@@ -42,18 +39,8 @@ class MinkowskiBatchNorm(nn.Module, Adapter):
             require(f"{type(self).__name__}: the input", input, Tensor)
             return input._with(normalisation.apply(bn, input._F))
         x = input._x
-        if self._recorder is None:
-            x = on_grid(normalisation.apply(bn, x._features), x._grid)
-        else:
-            x = self._recorder(x)
+        x = on_grid(normalisation.apply(bn, x._operand()), x._grid)
         return on_map(x, input.coordinate_map_key, input._manager)
-
-    def _native(self) -> nn.Module | None:
-        if type(self.bn) is not nn.BatchNorm1d:
-            return None
-        layer = BatchNorm(1)
-        layer.bn = self.bn
-        return layer
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
@@ -85,7 +72,7 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
 
 
 def _instance_norm(x: Tensor, eps: float, weight: Any = None, bias: Any = None) -> Tensor:
-    manager, key, feats = x._manager, x.coordinate_key, x._F
+    manager, key, feats = x._manager, x.coordinate_key, computed(x._F)
     channels = feats.shape[1] if weight is None or weight.numel() == 1 else weight.shape[-1]
     sample_norm.check("instance norm", feats, channels, weight)
     samples = manager._membership(key, manager._origin(manager._samples(key)))

@@ -7,18 +7,29 @@ import torch
 from sparseconv.backends import checks
 from sparseconv.blas._matrix import SparseMatrix, fixed
 from sparseconv.functional import pooling
+from sparseconv.functional.recording import computed
 from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.layer import Geometry
+from sparseconv.geometry.rules import Cells, Origins
 from sparseconv.geometry.window import MAX_VOLUME, Window
+from sparseconv.minkowski._base import Tensor
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, StrideType, require
 from sparseconv.minkowski._convolution import Sites, key_of, output_key
 from sparseconv.minkowski._enums import PoolingMode
-from sparseconv.minkowski._field import tensor_on
 from sparseconv.minkowski._kernel import KernelGenerator, layer_generator
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
 from sparseconv.minkowski._maps import is_set
-from sparseconv.minkowski._sparse_tensor import SparseTensor, from_arguments, in_manager
-from sparseconv.minkowski._tensor import Tensor
+from sparseconv.minkowski._tensors import (
+    SparseTensor,
+    from_arguments,
+    in_manager,
+    on_map,
+    tensor_on,
+)
+from sparseconv.tensor import operations
+
+_MOST_PROBED = 64  # offsets. In a larger cell, it is quicker for each site to look for its cell.
 
 
 def _reduction(mode: PoolingMode, scope: str) -> str:
@@ -31,35 +42,53 @@ def _reduction(mode: PoolingMode, scope: str) -> str:
 
 def _matrix_in_parts(inputs: Grid, outputs: Grid, window: Window) -> SparseMatrix:
     """`pooling.window_matrix` for more offsets than one kernel map holds."""
-    ones = (1,) * len(window.dilation)
-    units = window._replace(dilation=ones).offsets(ones)
-    parts = [
-        pooling.window_matrix(inputs, outputs, window._replace(units=units[k : k + MAX_VOLUME]))
-        for k in range(0, len(units), MAX_VOLUME)
-    ]
+    taps = window.all_taps()
+    windows = (
+        window._replace(taps=taps[k : k + MAX_VOLUME]) for k in range(0, len(taps), MAX_VOLUME)
+    )
+    parts = [pooling.window_matrix(inputs._kernel_map(outputs, each)) for each in windows]
     rows, cols = torch.cat([m.rows for m in parts]), torch.cat([m.cols for m in parts])
     return fixed(rows, cols, (len(outputs), len(inputs)))
+
+
+def _fills_cells(fine: Grid, coarse: Grid, factor: tuple[int, ...]) -> bool:
+    """Whether a window of size ``factor`` finds all of a cell, whose sites may be off stride."""
+    is_on_stride = set(fine.stride) == {1} or _is_made_by(fine, Cells)
+    return is_on_stride and _is_made_by(coarse, Cells) and coarse.stride == fine._coarser(factor)
+
+
+def _is_made_by(grid: Grid, rule: type) -> bool:
+    return grid._origin is not None and isinstance(grid._origin[1], rule)
 
 
 def _pool_locally(
     x: SparseTensor, mode: PoolingMode, generator: KernelGenerator, transposed: bool, sites: Sites
 ) -> SparseTensor:
     require("pooling: the input", x, SparseTensor)
-    checks.floating("pooling", x._F)
     manager, reduce = x._manager, _reduction(mode, "LOCAL")
     if transposed and reduce == "max":
         raise ValueError("transposed pooling sums, so its mode cannot be LOCAL_MAX_POOLING")
+    reduce = "sum" if transposed else reduce
     key = output_key(x, generator, transposed, sites)
     fine, coarse = (key, x.coordinate_map_key) if transposed else (x.coordinate_map_key, key)
+    grids, stride = (manager._grid(fine), manager._grid(coarse)), generator._stride
+    if generator.kernel_volume <= MAX_VOLUME:
+        outputs, geometry = manager._grid(key), generator._geometries[transposed]
+        if not generator._pools_cells:
+            return on_map(operations.pool("pooling", x._x, reduce, geometry, outputs), key, manager)
+        if generator.kernel_volume <= _MOST_PROBED and _fills_cells(*grids, stride):
+            geometry = Geometry(Window.box(stride, (1,) * len(stride), stride), stride, transposed)
+            reduce = "max_by_row" if reduce == "max" else reduce
+            return on_map(operations.pool("pooling", x._x, reduce, geometry, outputs), key, manager)
+    checks.floating("pooling", x._F)
     if generator._pools_cells:
         matrix = manager._membership(fine, coarse)
     else:
-        build = pooling.window_matrix if generator.kernel_volume <= MAX_VOLUME else _matrix_in_parts
-        matrix = build(manager._grid(fine), manager._grid(coarse), generator._region)
+        matrix = _matrix_in_parts(*grids, generator._region)
     out = (
         matrix._multiply(x._F, transposed=True)
         if transposed
-        else pooling.pool(x._F, matrix, reduce)
+        else pooling.pool(computed(x._F), matrix, reduce)
     )
     return in_manager(out, key, manager)
 
@@ -72,7 +101,16 @@ def _pool_globally(x: Tensor, mode: PoolingMode, key: CoordinateMapKey | None) -
         key = manager._report(key, manager._origin(manager._samples(x.coordinate_key)))
     elif any(key.get_tensor_stride()):
         raise ValueError(f"global pooling: the output's tensor stride must be 0, got {key}")
-    out = pooling.pool(x._F, manager._membership(x.coordinate_key, key), reduce)
+    origins = manager._grid(key)
+    if (
+        isinstance(x, SparseTensor)
+        and _is_made_by(origins, Origins)
+        and x._x.batch_size <= origins.batch_size
+    ):
+        return on_map(
+            operations.pool_samples("global pooling", x._x, reduce, origins), key, manager
+        )
+    out = pooling.pool(computed(x._F), manager._membership(x.coordinate_key, key), reduce)
     return in_manager(out, key, manager)
 
 

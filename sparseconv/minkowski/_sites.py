@@ -13,7 +13,7 @@ from sparseconv.backends import checks
 from sparseconv.minkowski._common import MinkowskiModuleBase, Operation, require
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager
-from sparseconv.minkowski._sparse_tensor import SparseTensor, from_arguments, in_manager, on_map
+from sparseconv.minkowski._tensors import SparseTensor, from_arguments, in_manager, on_map
 from sparseconv.tensor.sparse_tensor import placed, prune
 
 

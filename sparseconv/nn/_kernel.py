@@ -55,5 +55,4 @@ class Kernel:
             raise ValueError(
                 f"the layer has {len(dilation)} spatial axes, its kernel {len(self.offsets[0])}"
             )
-        size = tuple(max(axis) - min(axis) + 1 for axis in zip(*self.offsets, strict=True))
-        return Window(size, dilation, units=self.offsets)
+        return Window.listing(self.offsets, dilation)

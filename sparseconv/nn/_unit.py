@@ -6,15 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from sparseconv import backends
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import Epilogue
 from sparseconv.backends.torch_internals import hooked
-from sparseconv.functional.normalisation import convolve_and_norm, train_in_series
+from sparseconv.functional import batch_statistics, normalisation, pointwise, recording
+from sparseconv.functional.batch_statistics import Stage
+from sparseconv.functional.recording import Operand, computed
+from sparseconv.functional.unit import unit
 from sparseconv.geometry.grid import Grid
 from sparseconv.nn._convolution import Conv, Convolution, ConvTranspose
+from sparseconv.nn._kernel import Kernel
 from sparseconv.nn._pointwise import BatchNorm
+from sparseconv.tensor import operations
 from sparseconv.tensor.sparse_tensor import SparseTensor, aligned, on_grid, require_sparse
 
 
@@ -29,19 +35,35 @@ class ConvNormAct(nn.Module):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: PerAxis,
+        kernel_size: PerAxis | Kernel,
         stride: PerAxis = 1,
         *,
         dilation: PerAxis = 1,
+        groups: int = 1,
         transposed: bool = False,
+        expand: bool = False,
         activation: bool = True,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
         dims: int = 3,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.conv: Convolution = (ConvTranspose if transposed else Conv)(
-            in_channels, out_channels, kernel_size, stride, dilation=dilation, bias=False, dims=dims
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            dilation=dilation,
+            groups=groups,
+            bias=False,
+            expand=expand,
+            dims=dims,
+            device=device,
+            dtype=dtype,
         )
-        self.norm = BatchNorm(out_channels)
+        self.norm = BatchNorm(out_channels, eps, momentum, device=device, dtype=dtype)
         self.activation = activation
 
     def forward(
@@ -54,15 +76,29 @@ class ConvNormAct(nn.Module):
         """``residual`` must have the output's sites and channels."""
         parts: Any = self._modules  # as attributes, they take several times as long
         conv, norm = parts["conv"], parts["norm"]
-        if _are_plain(conv, norm):
-            feats, weight, bias, kmap, grid = conv._prepare(x, onto)
-            added = residual_features(residual, grid, conv.out_channels, feats.dtype)
-            bn: Any = norm._modules["bn"]
-            relu = self.activation
-            return on_grid(convolve_and_norm(feats, weight, bias, kmap, bn, added, relu), grid)
-        y: SparseTensor = norm(conv(x, onto))
-        added = residual_features(residual, y.grid, y.features.shape[1], y.dtype)
-        return on_grid(Epilogue(None, None, added, self.activation).apply(y.features), y.grid)
+        if not _are_plain(conv, norm):
+            y = norm(conv(x, onto))
+            return self._finished(y._operand(), y._grid, residual)
+        bn, (inputs, outputs) = norm._modules["bn"], conv._grids(x, onto)
+        feats, weight, bias = conv._operands(x._operand())
+        if recording.current() is not None:  # whose passes fuse the steps again
+            y = operations.convolve(
+                feats, weight, bias, conv._geometry, inputs, outputs, conv.groups
+            )
+            return self._finished(normalisation.batch_norm(y._operand(), bn), outputs, residual)
+        feats, kmap = computed(feats), conv._geometry.kernel_map(inputs, outputs)
+        added = computed(_residual(residual, outputs, conv.out_channels, feats.dtype))
+        if not normalisation.is_plain(bn):
+            sums = unit(feats, weight, kmap, conv.groups, Epilogue(bias))
+            return on_grid(normalisation.batch_norm(sums, bn, added, self.activation), outputs)
+        state, tracking = normalisation.state_of(bn, feats, conv.out_channels)
+        epilogue = Epilogue(bias, state, added, self.activation)
+        return on_grid(unit(feats, weight, kmap, conv.groups, epilogue, tracking), outputs)
+
+    def _finished(self, feats: Operand, grid: Grid, residual: SparseTensor | None) -> SparseTensor:
+        if residual is not None:
+            feats = pointwise.add(feats, _residual(residual, grid, feats.shape[1], feats.dtype))
+        return on_grid(pointwise.relu(feats) if self.activation else feats, grid)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"
@@ -72,7 +108,6 @@ def _are_plain(conv: Convolution, norm: nn.Module) -> bool:
     return (
         type(conv).forward is Convolution.forward
         and type(norm) is BatchNorm
-        and conv.groups == 1
         and not (hooked(conv) or hooked(norm))
     )
 
@@ -84,45 +119,51 @@ def in_series(units: Sequence[Any], x: SparseTensor, residual: SparseTensor) -> 
     """
     if units[0].training and (y := _fused_series(units, x, residual)) is not None:
         return y
-    for unit in units[:-1]:
-        x = unit(x)
+    for layer in units[:-1]:
+        x = layer(x)
     return units[-1](x, residual=residual)
 
 
 def _fused_series(
     units: Sequence[Any], x: SparseTensor, residual: SparseTensor
 ) -> SparseTensor | None:
-    prepared, operands = [], []
-    for unit in units:
-        if type(unit) is not ConvNormAct or hooked(unit):
+    if recording.current() is not None:
+        return None
+    stages: list[Stage] = []
+    first: Any = None
+    for layer in units:
+        if type(layer) is not ConvNormAct or hooked(layer):
             return None
-        parts: Any = unit._modules
+        parts: Any = layer._modules
         conv, norm = parts["conv"], parts["norm"]
-        if not _are_plain(conv, norm):
+        if not _are_plain(conv, norm) or not normalisation.is_plain(bn := norm._modules["bn"]):
             return None
-        feats, weight, bias, kmap, grid = conv._prepare(x)
-        operands.append(feats)
-        prepared.append((weight, bias, kmap, norm._modules["bn"], unit.activation))
-        x = on_grid(feats.new_empty(0, conv.out_channels), grid)  # enough for the next checks
-    added = residual_features(residual, grid, conv.out_channels, feats.dtype)
-    out = train_in_series(operands[0], prepared, added)
-    return None if out is None else on_grid(out, grid)
+        inputs, outputs = conv._grids(x, None)
+        feats, weight, bias = conv._operands(computed(x._operand()))
+        state, tracking = normalisation.state_of(bn, feats, conv.out_channels)
+        if bias is not None or tracking is None:
+            return None
+        first, kmap = feats if first is None else first, conv._geometry.kernel_map(inputs, outputs)
+        stages.append(Stage(weight, kmap, conv.groups, state, tracking, layer.activation))
+        x = on_grid(feats.new_empty(0, conv.out_channels), outputs)  # enough for the next checks
+    added = computed(_residual(residual, outputs, conv.out_channels, feats.dtype))
+    out = batch_statistics.fused(backends.select(feats), stages, first, added)
+    return None if out is None else on_grid(out, outputs)
 
 
-def residual_features(
+def _residual(
     residual: SparseTensor | None, grid: Grid, channels: int, dtype: torch.dtype
-) -> Tensor | None:
+) -> Operand:
     if residual is None:
         return None
     require_sparse("ConvNormAct: residual", residual)
-    same = residual._grid._store is grid._store
-    feats = residual._features if same else aligned("ConvNormAct: residual", residual, grid)
+    feats = aligned("ConvNormAct: residual", residual, grid)
     if feats.shape[1] != channels:
         raise ValueError(
             f"ConvNormAct: the output has {channels} channels, the residual {feats.shape[1]}"
         )
     if feats.dtype is dtype:
         return feats
-    if not torch.is_autocast_enabled(feats.device.type):
+    if not (torch.is_autocast_enabled(feats.device.type) or recording.converts_to(dtype)):
         raise TypeError(f"ConvNormAct: the output is {dtype}, the residual {feats.dtype}")
     return feats.to(dtype)

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import nn
 
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
-from sparseconv.geometry.grid import Grid, finer_stride
+from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.layer import Geometry
 from sparseconv.geometry.window import Window
 from sparseconv.nn._kernel import Kernel
 from sparseconv.tensor.sparse_tensor import SparseTensor, require_sparse
 
-
-def window_of(kernel_size: PerAxis | Kernel, dilation: tuple[int, ...]) -> Window:
-    if isinstance(kernel_size, Kernel):
-        return kernel_size._window(dilation)
-    return Window(checks.per_axis("kernel_size", kernel_size, len(dilation)), dilation)
+_SETTINGS = "kernel_size", "stride", "dilation", "expand"
 
 
 class Windowed(nn.Module):
-    """``dims`` is the number of spatial axes, which a class such as `Conv3d` fixes."""
+    """``dims`` is the number of spatial axes, which a class such as `Conv3d` fixes.
+
+    ``kernel_size``, ``stride``, ``dilation`` and ``expand`` can be assigned.
+    """
 
     dims: int
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    expand = False
+    _is_transposed = False
+    _geometry: Geometry
 
     def __init__(
-        self, kernel_size: PerAxis | Kernel, stride: PerAxis, dilation: PerAxis, dims: int | None
+        self,
+        kernel_size: PerAxis | Kernel,
+        stride: PerAxis,
+        dilation: PerAxis,
+        expand: bool,
+        dims: int | None,
     ) -> None:
         super().__init__()
         name, fixed = type(self).__name__, getattr(self, "dims", None)
@@ -33,17 +46,48 @@ class Windowed(nn.Module):
             allowed = fixed or f"from 1 to {checks.MAX_DIMS}"
             raise ValueError(f"{name}: dims must be {allowed}, got {dims}")
         self.dims = dims
-        self.stride = checks.per_axis("stride", stride, dims)
-        self.dilation = checks.per_axis("dilation", dilation, dims)
-        self._window = window_of(kernel_size, self.dilation).checked()
-        self.kernel_size = self._window.size
+        self._configure(kernel_size, stride, dilation, expand)
 
-    def _input_grid(self, x: SparseTensor) -> Grid:
-        require_sparse(type(self).__name__, x)
-        return self._in_my_dims("the input", x._grid)
+    def _configure(
+        self, kernel_size: PerAxis | Kernel, stride: PerAxis, dilation: PerAxis, expand: bool
+    ) -> None:
+        stride = checks.per_axis("stride", stride, self.dims)
+        dilation = checks.per_axis("dilation", dilation, self.dims)
+        if isinstance(kernel_size, Kernel):
+            window = kernel_size._window(dilation)
+        else:
+            window = Window.box(
+                checks.per_axis("kernel_size", kernel_size, self.dims), dilation, stride
+            )
+        self._adopt(window.checked(), stride, expand)
 
-    def _target_grid(self, inputs: Grid, onto: SparseTensor | Grid) -> Grid:
+    def _adopt(self, window: Window, stride: tuple[int, ...], expand: bool) -> None:
+        geometry = Geometry(window, stride, self._is_transposed, "reached" if expand else "cells")
+        values = window.size, stride, window.dilation, expand
+        vars(self).update(zip(_SETTINGS, values, strict=True), _geometry=geometry)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and "_geometry" in vars(self):
+            settings = {each: getattr(self, each) for each in _SETTINGS}
+            if (taps := self._geometry.window.taps) is not None:
+                settings["kernel_size"] = Kernel(taps)
+            self._configure(**settings | {name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A layer that version 0.1 stored keeps the window that it was trained with."""
+        super().__setstate__(state)
+        if "_window" in state:
+            self._adopt(vars(self).pop("_window"), self.stride, self.expand)
+
+    def _grids(self, x: SparseTensor, onto: SparseTensor | Grid | None) -> tuple[Grid, Grid]:
+        """Those of the input and the output."""
         name = type(self).__name__
+        require_sparse(name, x)
+        inputs = self._in_my_dims("the input", x._grid)
+        if onto is None:
+            return inputs, self._geometry.output_grid(name, inputs)
         grid = onto.grid if isinstance(onto, SparseTensor) else onto
         if not isinstance(grid, Grid):
             raise TypeError(
@@ -51,21 +95,7 @@ class Windowed(nn.Module):
             )
         if grid.device != inputs.device:
             raise ValueError(f"{name}: the input is on {inputs.device}, but onto on {grid.device}")
-        return self._in_my_dims("onto", grid)
-
-    def _finer_grid(self, inputs: Grid, expand: bool) -> Grid:
-        """Where a transposed layer lands."""
-        name = type(self).__name__
-        stride = finer_stride(name, inputs._stride, self.stride)
-        if expand:
-            return inputs._expanded(self._window, stride, transposed=True)
-        outputs = inputs._ancestor(stride)
-        if outputs is None or outputs._stride != stride:
-            raise ValueError(
-                f"{name}: the input, at tensor stride {inputs.stride}, has no parent grid at "
-                f"{stride} to land on; pass onto=, or build the layer with expand=True"
-            )
-        return outputs
+        return inputs, self._in_my_dims("onto", grid)
 
     def _in_my_dims(self, what: str, grid: Grid) -> Grid:
         if len(grid._stride) != self.dims:
@@ -76,6 +106,7 @@ class Windowed(nn.Module):
         return grid
 
     def extra_repr(self) -> str:
+        window = self._geometry.window
         dilation = f", dilation={self.dilation}" if max(self.dilation) > 1 else ""
-        offsets = "" if self._window.units is None else f", offsets={self._window.volume}"
+        offsets = "" if window.taps is None else f", offsets={window.volume}"
         return f"kernel_size={self.kernel_size}{offsets}, stride={self.stride}{dilation}"

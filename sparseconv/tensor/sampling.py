@@ -5,6 +5,7 @@ Here ``points`` are [P, 1 + D], batch index first, in the units of the grid's co
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from sparseconv import backends
 from sparseconv.backends import checks
-from sparseconv.backends.contract import INT32, Sites
+from sparseconv.backends.contract import INT32, Sites, accumulator
 from sparseconv.blas._matrix import SparseMatrix, fixed
+from sparseconv.blas._products import Engine, multiply
 from sparseconv.functional.pooling import group_matrix, pool
 from sparseconv.geometry.grid import Grid, distinct
 
@@ -22,6 +24,9 @@ def merge_sites(coords: Tensor, stride: tuple[int, ...]) -> tuple[Grid, Tensor |
     """The grid of integer ``coords``, and each row's site. That is None if no row repeats."""
     checks.integer_coords(coords)
     sites, backend = Sites(checks.to_int32("coords", coords)), backends.select(coords)
+    if backend.is_traced:  # and so cannot know whether any repeats
+        sites, rows = distinct(sites.coords)
+        return Grid._of(sites, stride, None), rows.long()
     repeated_row, least_batch, batch_size = backend.survey(sites)
     inverse = None
     if repeated_row >= 0:
@@ -50,12 +55,16 @@ def merge_rows(feats: Tensor, matrix: SparseMatrix, reduce: str) -> Tensor:
     return feats.new_zeros(matrix.shape[0], feats.shape[1]).index_copy(0, filled, kept)
 
 
-def cells_of(points: Tensor, stride: tuple[int, ...]) -> Tensor:
-    """``floor(points / stride) * stride``: int64 [P, 1 + D]."""
+def _check_columns(points: Tensor, stride: tuple[int, ...]) -> None:
     if points.ndim != 2 or points.shape[1] != 1 + len(stride):
         raise ValueError(
             f"points must be [P, {1 + len(stride)}], batch index first, got {list(points.shape)}"
         )
+
+
+def cells_of(points: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """``floor(points / stride) * stride``: int64 [P, 1 + D]."""
+    _check_columns(points, stride)
     if points.is_floating_point():
         points = checks.to_int32("points", points.detach().double().floor())
     # A tensor stride of zero is that of a whole sample, whose site is the origin.
@@ -76,8 +85,13 @@ def membership(rows: Tensor, num_rows: int) -> SparseMatrix:
 
 def corners_of(points: Tensor, stride: tuple[int, ...]) -> Tensor:
     """The corners of each point's cell: int64 [P, 2^D, 1 + D]."""
+    _check_columns(points, stride)
     steps = [(0, *step) for step in itertools.product(*((0, t) for t in stride))]
-    return cells_of(points, stride)[:, None] + torch.tensor(steps, device=points.device)
+    # The lowest corner of a point just inside int32 may lie outside it.
+    below = points.detach().double() < INT32.min
+    lowest = cells_of(points + below * points.new_tensor((0, *stride)), stride)
+    lowest = lowest - below * lowest.new_tensor((0, *stride))
+    return lowest[:, None] + lowest.new_tensor(steps)
 
 
 def linear_weights(grid: Grid, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -89,14 +103,34 @@ def linear_weights(grid: Grid, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     inside = corners.clamp(INT32.min, INT32.max)
     rows = grid.lookup(inside.flatten(0, 1)).view(corners.shape[:2])
     point, corner = torch.nonzero((rows >= 0) & (inside == corners).all(2)).unbind(1)
-    distance = (corners[point, corner, 1:] - points.detach()[point, 1:].double()).abs()
-    return rows[point, corner], point, (1 - distance / distance.new_tensor(grid.stride)).prod(1)
+    distance = (corners[point, corner, 1:] - points[point, 1:].double()) / corners.new_tensor(
+        grid.stride
+    )
+    # By the corner's side and not by `abs`, so that a point on a face has a one-sided slope.
+    shares = torch.where(distance > 0, 1 - distance, 1 + distance)
+    return rows[point, corner], point, functools.reduce(torch.mul, shares.unbind(1))
 
 
 def linear_matrix(grid: Grid, points: Tensor) -> SparseMatrix:
     """[P, N]: it interpolates, and its transpose splats."""
     site, point, weights = linear_weights(grid, points)
     return fixed(point, site, (len(points), len(grid)), weights=weights, is_sorted=True)
+
+
+def from_centres(points: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """Points as they would lie if each cell's centre stood at its site."""
+    return points - points.new_tensor((0, *stride)) / 2
+
+
+def between_centres(grid: Grid, points: Tensor, feats: Tensor, transposed: bool = False) -> Tensor:
+    """Interpolate between the centres of the cells that ``grid`` has, or splat onto them."""
+    site, point, weights = linear_weights(grid, from_centres(points, grid.stride))
+    structure = fixed(point, site, (len(points), len(grid)), is_sorted=True)._structure
+    engine, ones = Engine.of(feats), weights.new_ones(len(grid), 1)
+    totals = multiply(structure, weights, ones, engine)[:, 0]
+    weights = weights / torch.where(totals > 0, totals, 1)[point]
+    structure = structure.T if transposed else structure
+    return multiply(structure, weights.to(accumulator(feats.dtype)), feats, engine)
 
 
 def sample_membership(origins: Grid, points: Tensor) -> SparseMatrix:

@@ -4,49 +4,96 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import Sites
+from sparseconv.backends.torch_internals import pytree
+from sparseconv.functional import pointwise, recording
+from sparseconv.functional.recording import Deferred, Operand
 from sparseconv.geometry.grid import Grid, united
+from sparseconv.tensor import checkpointing
+from sparseconv.tensor.scatter import to_dense
 
 
-class SparseTensor:
+@dataclass(init=False, repr=False, eq=False)
+class HasFeatures:
+    """The base of every front end's tensors.
+
+    They are dataclasses since that is how DDP, FSDP and others find the tensors in an object.
+    """
+
+    features: Tensor
+
+
+@dataclass(init=False, repr=False, eq=False)
+class _Fields(HasFeatures):
+    grid: Grid
+
+
+class SparseTensor(_Fields):
     """``features`` [N, C] at the sites ``coords``: integers [N, 1 + D], or a `Grid`.
 
     The first column of ``coords`` is the batch index. Rows keep their order and may not repeat.
     """
 
     __slots__ = ("_features", "_grid")
+    _features: Operand
+    _is_checkpointed = False  # whether it was made inside a re-entrant checkpoint
 
     def __init__(
         self,
         features: Tensor,
-        coords: Tensor | Grid,
+        coords: Tensor | Grid | None = None,
         *,
         stride: PerAxis = 1,
         batch_size: int | None = None,
+        grid: Grid | None = None,
     ) -> None:
-        if not isinstance(coords, Grid):
-            coords = Grid(coords, stride=stride, batch_size=batch_size)
+        if coords is not None and grid is not None:
+            raise TypeError("SparseTensor: expected coords or a grid, got both")
+        sites: Any = coords if grid is None else grid
+        if not isinstance(sites, Grid):
+            sites = Grid(sites, stride=stride, batch_size=batch_size)
         elif stride != 1 or batch_size is not None:
             raise ValueError("SparseTensor: a Grid has its own stride and batch_size")
-        _check_features(features, coords)
-        self._features, self._grid = features, coords
+        self._features, self._grid = _fitting(features, sites), sites
+        if not torch.is_grad_enabled() and checkpointing.is_reentrant():
+            self._is_checkpointed = True
+
+    def _operand(self) -> Operand:
+        """The features as our own operations take them, which may be deferred."""
+        feats = self._features
+        if isinstance(feats, Deferred):
+            feats = self._features = feats.as_operand()
+        if self._is_checkpointed:
+            if torch.is_grad_enabled() and not feats.requires_grad:
+                raise checkpointing.lost_gradient()
+        elif feats.requires_grad and not torch.is_grad_enabled() and checkpointing.is_reentrant():
+            raise checkpointing.lost_gradient()
+        return feats
 
     @property
     def features(self) -> Tensor:
-        return self._features
+        return recording.as_tensor(self._operand())
+
+    @features.setter
+    def features(self, features: Tensor) -> None:
+        self._features = _fitting(features, self._grid)
 
     @property
     def grid(self) -> Grid:
         return self._grid
+
+    @grid.setter
+    def grid(self, grid: Grid) -> None:
+        _fitting(self.features, grid)
+        self._grid = grid
 
     @property
     def coords(self) -> Tensor:
@@ -66,11 +113,11 @@ class SparseTensor:
 
     @property
     def device(self) -> torch.device:
-        return self.features.device
+        return self._features.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.features.dtype
+        return self._features.dtype
 
     def __len__(self) -> int:
         return len(self._grid)
@@ -82,12 +129,12 @@ class SparseTensor:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.features, self._grid)
+        added = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return _restore, (recording.computed(self._operand()), self._grid, *[added] * bool(added))
 
     def with_features(self, features: Tensor) -> SparseTensor:
         """Other features [N, C'] on the same grid."""
-        _check_features(features, self._grid)
-        return on_grid(features, self._grid)
+        return on_grid(_fitting(features, self._grid), self._grid)
 
     def to(self, *args: Any, **kwargs: Any) -> SparseTensor:
         """Like `torch.Tensor.to`. A dtype applies to the features alone."""
@@ -108,29 +155,15 @@ class SparseTensor:
         return on_grid(self.features.pin_memory(), self._grid.pin_memory())
 
     def dense(self, shape: PerAxis | None = None, origin: Sequence[int] | None = None) -> Tensor:
-        """The tensor [batch_size, C, *shape] with site p at ``(p - origin) // stride``.
+        """The contiguous tensor [batch_size, C, *shape] with site p at ``(p - origin) // stride``.
 
         ``origin`` defaults to zero, and ``shape`` to the least that holds every site.
         """
-        dims, coords = len(self.stride), self.coords.long()
-        start = [0] * dims if origin is None else list(origin)
-        if len(start) != dims:
-            raise ValueError(f"dense: origin must have {dims} values, got {origin!r}")
-        index = (coords[:, 1:] - coords.new_tensor(start)) // coords.new_tensor(self.stride)
-        if (index < 0).any():
-            least = coords[:, 1:].amin(0).tolist()
-            raise ValueError(f"dense: sites reach down to {least}, below the origin {start}")
-        needed = (index.amax(0) + 1).tolist() if len(index) else [0] * dims
-        size = needed if shape is None else list(checks.per_axis("shape", shape, dims))
-        if any(need > have for need, have in zip(needed, size, strict=True)):
-            raise ValueError(f"dense: the sites need shape {needed}, got {size}")
-        out = self.features.new_zeros(self.batch_size, *size, self.features.shape[1])
-        out[(coords[:, 0], *index.T)] = self.features
-        return out.movedim(-1, 1)
+        return to_dense(recording.computed(self._operand()), self._grid, shape, origin)
 
     def __add__(self, other: SparseTensor) -> SparseTensor:
         """The sum on the union of the sites: the left operand's rows, then the new ones."""
-        return self._combine("+", operator.add, other)
+        return self._combine("+", pointwise.add, other)
 
     def __sub__(self, other: SparseTensor) -> SparseTensor:
         return self._combine("-", operator.sub, other)
@@ -154,43 +187,38 @@ class SparseTensor:
         """``op`` on the union of the sites, where an absent one is zero."""
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        left, right = self.features, other.features
+        left, right = self._operand(), other._operand()
         if left.shape[1] != right.shape[1]:
             raise ValueError(
                 f"{name}: the operands have {left.shape[1]} and {right.shape[1]} channels"
             )
-        if _same_rows(name, self._grid, other._grid):
+        are_aligned = _same_rows(name, self._grid, other._grid)
+        if not (are_aligned and op is pointwise.add):
+            left, right = recording.computed(left), recording.computed(right)
+        if are_aligned:
             return on_grid(op(left, right), self._grid)
         grid, rows = united([self._grid, other._grid])
         return on_grid(op(placed(left, rows[0], grid), placed(right, rows[1], grid)), grid)
-
-    def _add_rows(self, other: SparseTensor, in_place: bool = False) -> SparseTensor:
-        """torch's own sum of the features, for rows that are known to line up."""
-        if in_place:
-            self._features.add_(other._features)
-            return self
-        return on_grid(self._features + other._features, self._grid)
-
-    def _cat(self, tensors: Sequence[SparseTensor]) -> SparseTensor:
-        parts = [aligned("cat", x, self._grid) for x in tensors]
-        return on_grid(backends.select(parts[0]).cat(parts), self._grid)
 
     def _stride_ahead(self, levels: int) -> None:
         """Halve the grid ``levels`` times now, for a network that is about to.
 
         A GPU then reads all their sizes back at once, and its queue stays full afterwards.
         """
-        self._grid._halve_ahead(levels)
+        if recording.current() is None:  # a program makes its own grids, with no read-back
+            self._grid._halve_ahead(levels)
 
 
 def is_sparse(value: object) -> bool:
     return isinstance(value, SparseTensor)
 
 
-def on_grid(features: Tensor, grid: Grid) -> SparseTensor:
+def on_grid(features: Operand, grid: Grid) -> SparseTensor:
     """A tensor from features that are known to fit ``grid``."""
     x = object.__new__(SparseTensor)
     x._features, x._grid = features, grid
+    if not torch.is_grad_enabled() and checkpointing.is_reentrant():
+        x._is_checkpointed = True
     return x
 
 
@@ -206,15 +234,22 @@ def require_sparse(op: str, x: object) -> None:
         raise TypeError(f"{op}: expected a SparseTensor, got {type(x).__name__}")
 
 
-def _check_features(features: Tensor, grid: Grid) -> None:
+def _fitting(features: Tensor, grid: Grid) -> Operand:
+    """``features``, once they are seen to have a row for each site."""
     checks.tensor("features", features)
-    coords = grid._store.sites.coords
+    if isinstance(features, Deferred):
+        operand = features.as_operand()
+        if isinstance(operand, Deferred) and operand.grid._store is grid._store:  # type: ignore[attr-defined]
+            return operand
+        features = features.computed()
+    coords = grid._sites.coords
     if features.ndim != 2 or features.shape[0] != coords.shape[0]:
         raise ValueError(
             f"features must be [{coords.shape[0]}, C] to match coords {list(coords.shape)}, "
             f"got {list(features.shape)}"
         )
     checks.same_device("SparseTensor", "features are", features, "coords are", coords)
+    return features
 
 
 def _same_rows(op: str, a: Grid, b: Grid) -> bool:
@@ -227,10 +262,10 @@ def _same_rows(op: str, a: Grid, b: Grid) -> bool:
     return False
 
 
-def aligned(op: str, x: SparseTensor, grid: Grid) -> Tensor:
+def aligned(op: str, x: SparseTensor, grid: Grid) -> Operand:
     """The features of ``x`` in the row order of ``grid``, which must have the same sites."""
-    if _same_rows(op, grid, x.grid):
-        return x.features
+    if _same_rows(op, grid, x._grid):
+        return x._operand()
     rows = x.grid.lookup(grid.coords)
     if len(x) != len(grid) or (rows < 0).any():
         raise ValueError(
@@ -246,7 +281,8 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
         raise ValueError("cat: expected a list of one or more SparseTensors")
     for x in tensors:
         require_sparse("cat", x)
-    return tensors[0]._cat(tensors)
+    grid = tensors[0]._grid
+    return on_grid(pointwise.cat([aligned("cat", x, grid) for x in tensors]), grid)
 
 
 def prune(x: SparseTensor, mask: Tensor) -> SparseTensor:
@@ -263,22 +299,24 @@ def prune(x: SparseTensor, mask: Tensor) -> SparseTensor:
     return on_grid(x.features.index_select(0, rows), grid)
 
 
-def _restore(features: Tensor, grid: Grid) -> SparseTensor:
+def _restore(features: Tensor, grid: Grid, added: dict[str, Any] | None = None) -> SparseTensor:
     """Pickles name this function, so it keeps its name and arguments.
 
     Were `torch.load` to trust the class itself, a file could set its fields unchecked.
     """
-    return SparseTensor(features, grid)
+    x = SparseTensor(features, grid)
+    vars(x).update({name: value for name, value in (added or {}).items() if not hasattr(x, name)})
+    return x
 
 
 torch.serialization.add_safe_globals([_restore])
-_pytree.register_pytree_node(
+pytree.register_pytree_node(
     SparseTensor,
     lambda x: ([x.features, x.grid], None),
     lambda children, _: on_grid(*children),
     serialized_type_name="sparseconv.SparseTensor",
     flatten_with_keys_fn=lambda x: (
-        [(_pytree.GetAttrKey("features"), x.features), (_pytree.GetAttrKey("grid"), x.grid)],
+        [(pytree.GetAttrKey("features"), x.features), (pytree.GetAttrKey("grid"), x.grid)],
         None,
     ),
 )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.functional import recording
 from sparseconv.functional.pooling import group_matrix
 from sparseconv.geometry.grid import Grid, distinct
 from sparseconv.tensor import sampling
@@ -18,7 +19,6 @@ from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_spars
 
 Array = Tensor | np.ndarray
 _REDUCTIONS = ("mean", "sum", "max", "first")
-INVERSE_MARK = "_sparseconv_inverse"  # how `collate` tells an inverse map from labels
 
 
 class Voxels(NamedTuple):
@@ -47,12 +47,11 @@ def voxelize(
     features = _features("voxelize", features, located)
     if reduce != "first":
         checks.floating("voxelize", features)
-    sites, inverse = distinct(checks.to_int32("voxelize: points / voxel_size", located.floor_()))
-    merged = sampling.merge_rows(features, group_matrix(inverse, len(sites.coords)), reduce)
-    inverse = inverse.long()
-    setattr(inverse, INVERSE_MARK, True)
+    voxels = checks.to_int32("voxelize: points / voxel_size", located.detach().floor())
+    sites, inverse = distinct(voxels)
+    merged = sampling.merge_rows(features, group_matrix(inverse, sites.coords.shape[0]), reduce)
     grid = Grid._of(sites, (1,) * (located.shape[1] - 1), batch_size)
-    return Voxels(on_grid(merged, grid), inverse)
+    return Voxels(on_grid(merged, grid), inverse.long())
 
 
 def splat(
@@ -62,17 +61,17 @@ def splat(
     *,
     batch: Array | None = None,
 ) -> SparseTensor:
-    """Spread ``features`` [P, C] over the 2^D sites around each of ``points`` [P, D].
+    """Spread ``features`` [P, C] over the 2^D voxel centres around each of ``points`` [P, D].
 
     It is the transpose of `interpolate`: each site sums its points' weighted features.
     """
     located, batch_size = _located("splat", points, voxel_size, batch)
     features, ones = _features("splat", features, located), (1,) * (located.shape[1] - 1)
     checks.floating("splat", features)
-    corners = sampling.corners_of(located, ones).flatten(0, 1)
+    corners = sampling.corners_of(sampling.from_centres(located, ones), ones).flatten(0, 1)
     sites, _ = distinct(checks.to_int32("splat: points / voxel_size", corners))
     grid = Grid._of(sites, ones, batch_size)
-    return on_grid(sampling.linear_matrix(grid, located)._multiply(features, transposed=True), grid)
+    return on_grid(sampling.between_centres(grid, located, features, transposed=True), grid)
 
 
 def devoxelize(
@@ -100,12 +99,12 @@ def interpolate(
 ) -> Tensor:
     """The features [P, C] of ``x``, interpolated multilinearly at ``points`` [P, D].
 
-    Site p stands at ``p * voxel_size``, the lowest corner of its voxel, and an absent site counts
-    as zero. The points get no gradient.
+    A site's features stand at the centre of its cell, and the weights of the sites that are present
+    sum to one. A point with none around it gets zeros. Gradients reach the points too.
     """
     located = _located_on("interpolate", x, points, voxel_size, batch)
     checks.floating("interpolate", x.features)
-    return sampling.linear_matrix(x.grid, located)._multiply(x.features)
+    return sampling.between_centres(x.grid, located, x.features)
 
 
 def _located_on(
@@ -122,14 +121,14 @@ def _located_on(
             f"{op}: the tensor has {len(x.stride)} spatial axes, points have {located.shape[1] - 1}"
         )
     checks.same_device(op, "the tensor is", x.features, "points are", located)
-    if batch is None and x.batch_size > 1:
+    if batch is None and not torch.compiler.is_compiling() and x.batch_size > 1:
         raise ValueError(f"{op}: the tensor has {x.batch_size} samples, but batch is None")
     return located
 
 
 def _located(
     op: str, points: Array, voxel_size: float | Sequence[float], batch: Array | None
-) -> tuple[Tensor, int]:
+) -> tuple[Tensor, int | None]:
     """The points in voxels after their batch index, float64 [P, 1 + D], and the batch size."""
     points = as_tensor(f"{op}: points", points)
     if points.ndim != 2 or not 1 <= points.shape[1] <= checks.MAX_DIMS:
@@ -143,7 +142,7 @@ def _located(
 
 def _features(op: str, features: Array, points: Tensor) -> Tensor:
     features = as_tensor(f"{op}: features", features)
-    if features.ndim != 2 or len(features) != len(points):
+    if features.ndim != 2 or features.shape[0] != points.shape[0]:
         raise ValueError(
             f"{op}: features must be [{len(points)}, C] to match points, got {list(features.shape)}"
         )
@@ -155,37 +154,42 @@ def as_tensor(name: str, value: Array) -> Tensor:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
     checks.tensor(name, value)
-    return value
+    return recording.computed(value)
 
 
 def _in_voxels(op: str, points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
-    size = torch.as_tensor(voxel_size, dtype=torch.float64).flatten()
-    if len(size) not in (1, points.shape[1]) or not all(0 < s < math.inf for s in size.tolist()):
+    given: Any = voxel_size.tolist() if isinstance(voxel_size, Array) else voxel_size
+    sizes = list(given) if isinstance(given, Sequence) else [given]
+    if len(sizes) not in (1, points.shape[1]) or not all(0 < size < math.inf for size in sizes):
         raise ValueError(
             f"{op}: voxel_size must be one positive number or {points.shape[1]}, got {voxel_size!r}"
         )
-    finite = points.isfinite().all(1)
-    if not finite.all():
-        rows = torch.nonzero(~finite)[:, 0]
-        raise ValueError(
-            f"{op}: {len(rows)} of {len(points)} points are not finite; "
-            f"the first is row {int(rows[0])}, {points[rows[0]].tolist()}"
-        )
+    wrong = ~points.isfinite().all(1)
+    checks.none_of(
+        wrong,
+        f"{op}: points must be finite",
+        lambda row: (
+            f"{op}: {int(wrong.sum())} of {len(points)} points are not finite; "
+            f"the first is row {row}, {points[row].tolist()}"
+        ),
+    )
     # Dividing by a Python number would multiply by its reciprocal on a GPU, and move points.
-    return points.detach().double() / size.to(points.device)
+    return points.double() / points.new_tensor(sizes, dtype=torch.float64)
 
 
-def _samples(op: str, batch: Array | None, points: Tensor) -> tuple[Tensor, int]:
-    """Each point's batch index, and the batch size."""
+def _samples(op: str, batch: Array | None, points: Tensor) -> tuple[Tensor, int | None]:
+    """Each point's batch index, and the batch size, unless a graph is being traced."""
     if batch is None:
-        return points.new_zeros(len(points), dtype=torch.int32), 1
+        return points.new_zeros(points.shape[0], dtype=torch.int32), 1
     batch = as_tensor(f"{op}: batch", batch)
     if batch.is_floating_point():
         raise TypeError(f"{op}: batch must be integers, got {batch.dtype}")
-    if batch.shape != (len(points),):
+    if batch.shape != points.shape[:1]:
         raise ValueError(f"{op}: batch must be [{len(points)}], got {list(batch.shape)}")
     checks.same_device(op, "points are", points, "batch is", batch)
     batch = checks.to_int32(f"{op}: batch", batch)
+    if torch.compiler.is_compiling():  # the graph checks the sign with the sites
+        return batch, None
     least, largest = torch.stack(batch.aminmax()).tolist() if len(batch) else (0, -1)
     if least < 0:
         raise ValueError(f"{op}: a batch index cannot be negative, got {least}")

@@ -6,9 +6,10 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <optional>
 #include <stdexcept>
 
-#include "common/types.h"
+#include "common/convolution.h"
 
 // Names are interned once, and methods are called without binding them first.
 #define SC_NAME(name)                                             \
@@ -36,7 +37,7 @@ T* address(py::handle tensor) {
   if (tensor.is_none()) return nullptr;
   constexpr char kNoMemory[] =
       "sparseconv's kernels got a tensor that has no memory. Its storage was freed, or it is a "
-      "stand-in, as inside torch.func's transforms: use torch.autograd, or a loop, in their place";
+      "stand-in for one, as in a batch of gradients from torch.autograd: use torch.func, or a loop";
   PyObject* number = PyObject_CallMethodNoArgs(tensor.ptr(), SC_NAME("data_ptr"));
   if (!number) {
     if (PyErr_ExceptionMatches(PyExc_RuntimeError)) py::raise_from(PyExc_RuntimeError, kNoMemory);
@@ -101,18 +102,35 @@ void read(py::handle tensor, Array<T>& out) {
   out = {address<T>(tensor), rows, cols};
 }
 
+// The result of `method` unless `test` gives `expected`. A copy lives as long as the call.
+inline py::handle mended(py::handle tensor, PyObject* test, PyObject* expected, PyObject* method) {
+  if (owned(PyObject_CallMethodNoArgs(tensor.ptr(), test)).ptr() == expected) return tensor;
+  const py::object copy = owned(PyObject_CallMethodNoArgs(tensor.ptr(), method));
+  py::detail::loader_life_support::add_patient(copy);
+  return copy;
+}
+
+// A negated view's memory holds the values with the opposite sign.
+inline void read_strided(py::handle& tensor, Floats& out) {
+  tensor = mended(tensor, SC_NAME("is_neg"), Py_False, SC_NAME("resolve_neg"));
+  out = {address(tensor), type_of(tensor, DType::kFloat64)};
+}
+
 inline void read(py::handle tensor, Floats& out) {
-  if (!tensor.is_none()) out = {address(tensor), type_of(tensor, DType::kFloat64)};
+  if (tensor.is_none()) return;
+  tensor = mended(tensor, SC_NAME("is_contiguous"), Py_True, SC_NAME("contiguous"));
+  read_strided(tensor, out);
 }
 
 inline void read(py::handle tensor, Matrix& out) {
+  if (tensor.is_none()) return;
   read(tensor, static_cast<Floats&>(out));
   const auto [rows, cols] = shape<2>(tensor);
   out.rows = rows, out.cols = int(cols);
 }
 
 inline void read(py::handle tensor, Weights& out) {
-  read(tensor, static_cast<Floats&>(out));
+  read_strided(tensor, out);
   const auto size = shape<3>(tensor), stride = integers<3>(SC_CALL(tensor, "stride"));
   out.offsets = int(size[0]), out.in = int(size[1]), out.out = int(size[2]);
   out.offset_stride = stride[0], out.in_stride = stride[1], out.out_stride = stride[2];
@@ -128,8 +146,17 @@ inline void read(py::handle sites, Sites& out) {
 inline void read(py::handle links, Links& out) {
   Array<const int32_t> table;
   read(SC_ATTR(links, "table"), table);
-  const Rows rows{address<int32_t>(SC_ATTR(links, "count")), int(table.cols)};
+  const Rows rows{nullptr, int(table.cols)};
   out = {table.data, rows, int(table.rows), SC_ATTR(links, "mirrored").cast<bool>()};
+}
+
+inline void read(py::handle links, Map& out) {
+  read(links, out.links);
+  const py::object views = SC_ATTR(links, "views");
+  for (const View view : {View::kTiles, View::kPairs}) {
+    if (PyObject* found = PyDict_GetItem(views.ptr(), py::int_(int(view)).ptr()))
+      read(found, out[view]);
+  }
 }
 
 inline void read(py::handle pattern, Pattern& out) {
@@ -140,35 +167,25 @@ inline void read(py::handle pattern, Pattern& out) {
          int(row_offsets.size - 1), int(rows.size)};
 }
 
-// A layer's own vector, which could be a strided view. Any copy lives as long as the call.
-inline void read_vector(py::object tensor, Floats& out) {
-  if (tensor.is_none()) return;
-  if (!SC_CALL(tensor, "is_contiguous").is(py::handle(Py_True))) {
-    tensor = SC_CALL(tensor, "contiguous");
-    py::detail::loader_life_support::add_patient(tensor);
-  }
-  read(tensor, out);
-}
-
 inline void read(py::handle norm, Norm& out) {
   if (norm.is_none()) return;
-  read_vector(SC_ATTR(norm, "mean"), out.mean);
-  read_vector(SC_ATTR(norm, "var"), out.var);
-  read_vector(SC_ATTR(norm, "weight"), out.weight);
-  read_vector(SC_ATTR(norm, "bias"), out.bias);
+  read(SC_ATTR(norm, "mean"), out.mean);
+  read(SC_ATTR(norm, "var"), out.var);
+  read(SC_ATTR(norm, "weight"), out.weight);
+  read(SC_ATTR(norm, "bias"), out.bias);
   out.eps = SC_ATTR(norm, "eps").cast<double>();
 }
 
 inline void read(py::handle epilogue, Epilogue& out) {
-  read_vector(SC_ATTR(epilogue, "bias"), out.bias);
+  read(SC_ATTR(epilogue, "bias"), out.bias);
   read(SC_ATTR(epilogue, "norm"), out.norm);
-  read_vector(SC_ATTR(epilogue, "residual"), out.residual);
+  read(SC_ATTR(epilogue, "residual"), out.residual);
   out.relu = SC_ATTR(epilogue, "relu").cast<bool>();
 }
 
 // Each module defines these two. `enter` returns what `leave` needs to undo it.
-int enter_device(int device);
-void leave_device(int previous);
+std::optional<void*> enter(int device);
+void leave(void* previous) noexcept;
 
 }  // namespace sparseconv::bindings
 
@@ -196,16 +213,16 @@ struct type_caster<sparseconv::Stream> {
     const auto [device, stream] =
         sparseconv::bindings::integers<2>(reinterpret_borrow<object>(source));
     value = {int(device), uintptr_t(stream)};
-    previous_ = sparseconv::bindings::enter_device(value.device);
+    previous_ = sparseconv::bindings::enter(value.device);
     return true;
   }
 
   ~type_caster() {
-    if (previous_ >= 0) sparseconv::bindings::leave_device(previous_);
+    if (previous_) sparseconv::bindings::leave(*previous_);
   }
 
  private:
-  int previous_ = -1;
+  std::optional<void*> previous_;
 };
 
 }  // namespace pybind11::detail

@@ -5,8 +5,8 @@
 namespace sparseconv::bindings {
 
 // This module does not link HIP, so Python makes the device current.
-int enter_device(int) { return -1; }
-void leave_device(int) {}
+std::optional<void*> enter(int) { return {}; }
+void leave(void*) noexcept {}
 
 PYBIND11_MODULE(_rocm, module) {
   find_scalar_types();

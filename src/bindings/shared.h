@@ -2,10 +2,12 @@
 #pragma once
 
 #include "bindings/batches.h"
-#include "common/depthwise.h"
+#include "bindings/operations.h"
 #include "common/ops.h"
 
 namespace sparseconv::bindings {
+
+void define_runtime(py::module_& module);
 
 template <class... Extra>
 void define_shared(py::module_& module, const Extra&... extra) {
@@ -21,9 +23,8 @@ void define_shared(py::module_& module, const Extra&... extra) {
   module.def("sddmm", &blas::sddmm, extra...);
   module.def("row_argmax", &row_argmax, extra...);
   module.def("route", &route, extra...);
-  module.def("depthwise", &depthwise, extra...);
-  module.def("depthwise_gradient_bytes", &depthwise_gradient_bytes);
-  module.def("depthwise_gradient", &depthwise_gradient, extra...);
+  define_operations(module, extra...);
+  define_runtime(module);
 }
 
 }  // namespace sparseconv::bindings

@@ -22,6 +22,8 @@ struct Site {
     return site;
   }
 
+  SC_HOST_DEVICE bool is_gap(Sites of) const { return of.has_gaps && at[0] < 0; }
+
   SC_HOST_DEVICE void store(int32_t* coords, int64_t row) const {
     for (int i = 0; i < Width; ++i) coords[row * Width + i] = at[i];
   }

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "common/types.h"
+#include "common/context.h"
 
 namespace sparseconv {
 
@@ -18,17 +18,31 @@ struct Survey {
 struct CellStatus {
   int32_t kept;      // `found`, or the output's capacity if that is less
   int32_t found;     // distinct cells
-  int32_t overflow;  // whether a cell starts below the int32 range
+  int32_t overflow;  // whether a site lies outside the int32 range
 };
 
 // `survey` may be null.
 size_t hash_table_bytes(int rows);
 void build_hash_table(Sites sites, Bytes table, Ptr<Survey> survey, Stream stream);
 
-// On a GPU, `inverse` may be null.
+// `inverse` may be null, and must be where the sites have gaps.
 size_t cells_workspace_bytes(int rows);
 void cells(Sites sites, const std::vector<int32_t>& stride, Array<int32_t> coords,
            Ptr<int32_t> inverse, Ptr<CellStatus> status, Bytes workspace, Stream stream);
+
+// Every site + offset that is a multiple of `lattice`, and from zero to below any `bounds`.
+struct Reach {
+  Array<const int64_t> offsets;
+  int most;  // how many of the offsets can take one site to the lattice
+  std::vector<int32_t> lattice;
+  std::vector<int64_t> bounds;
+};
+
+void reach(Sites sites, const Reach& rule, Array<int32_t> coords, Ptr<CellStatus> status,
+           Context& context);
+
+// A site for each of the first `coords.rows` samples, at its origin.
+void origins(Array<int32_t> coords, Ptr<CellStatus> status, Context& context);
 
 // With `mirror`, the queries are the sites and offset K - 1 - k is minus offset k, so each hit
 // also gives its mirror image.

@@ -8,8 +8,10 @@
 
 #ifdef __CUDACC__
 #define SC_HOST_DEVICE __host__ __device__ __forceinline__
+#define SC_DEVICE __device__ __forceinline__
 #else
 #define SC_HOST_DEVICE inline
+#define SC_DEVICE inline
 #endif
 
 namespace sparseconv {
@@ -20,9 +22,17 @@ SC_HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
+// The type in which sums of `dtype` values are kept.
+constexpr DType accumulator(DType dtype) { return size_of(dtype) == 2 ? DType::kFloat32 : dtype; }
+
 template <class A, class B>
 SC_HOST_DEVICE constexpr A ceil_div(A a, B b) {
   return (a + b - 1) / b;
+}
+
+template <class A, class B>
+constexpr A round_up(A size, B step) {
+  return ceil_div(size, step) * step;
 }
 
 // A tensor's first element, or null for None.
@@ -54,17 +64,6 @@ struct Floats {
   DType dtype = DType::kFloat32;
 };
 
-struct Matrix : Floats {
-  int64_t rows = 0;
-  int cols = 0;
-};
-
-// [offsets, in, out], with strides in elements.
-struct Weights : Floats {
-  int offsets = 0, in = 0, out = 0;
-  int64_t offset_stride = 0, in_stride = 0, out_stride = 0;
-};
-
 // How many rows are in use. A count in device memory lets a captured graph replay at another size.
 struct Rows {
   const int32_t* count = nullptr;
@@ -72,7 +71,66 @@ struct Rows {
   SC_HOST_DEVICE int size() const { return count ? *count : capacity; }
 };
 
-// The next five mirror the records in sparseconv/backends/contract.py.
+struct Matrix : Floats {
+  int64_t rows = 0;  // with a count, the capacity
+  int cols = 0;
+  const int32_t* count = nullptr;
+
+  SC_HOST_DEVICE Rows used() const { return {count, int(rows)}; }
+};
+
+// [offsets, groups, in, out], with strides in elements. `in` and `out` count one group's channels.
+struct Weights : Floats {
+  int offsets = 0, in = 0, out = 0;
+  int64_t offset_stride = 0, in_stride = 0, out_stride = 0;
+  int groups = 1;
+  int64_t group_stride = 0;
+
+  // The same memory, with its output channels divided among groups.
+  Weights grouped(int count) const {
+    Weights split = *this;
+    split.groups = count, split.out = out / count, split.group_stride = split.out * out_stride;
+    return split;
+  }
+
+  Weights group(int index) const {
+    Weights one = moved(index * group_stride);
+    one.groups = 1;
+    return one;
+  }
+
+  // Each matrix's transpose.
+  Weights transposed() const {
+    Weights other = *this;
+    other.in = out, other.out = in, other.in_stride = out_stride, other.out_stride = in_stride;
+    return other;
+  }
+
+  Weights some_offsets(int first, int count) const {
+    Weights part = moved(first * offset_stride);
+    part.offsets = count;
+    return part;
+  }
+
+  Weights mirrored() const {
+    Weights other = moved((offsets - 1) * offset_stride);
+    other.offset_stride = -offset_stride;
+    return other;
+  }
+
+  SC_HOST_DEVICE int64_t index(int k, int i, int o) const {
+    return k * offset_stride + i * in_stride + o * out_stride;
+  }
+
+ private:
+  Weights moved(int64_t elements) const {
+    Weights other = *this;
+    other.data = static_cast<std::byte*>(data) + elements * size_of(dtype);
+    return other;
+  }
+};
+
+// The next five structs mirror the records in sparseconv/backends/contract.py.
 
 constexpr int kMaxWidth = 8;
 
@@ -80,7 +138,10 @@ struct Sites {
   const int32_t* coords;  // [capacity, width]
   Rows rows;
   int width;
+  bool has_gaps = false;  // whether a batch index below zero marks a row that is no site
 };
+
+constexpr int32_t kGap = -1, kBeyondRange = -2;  // such marks
 
 struct Links {
   const int32_t* table;  // [offsets, capacity]

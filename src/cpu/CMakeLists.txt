@@ -1,11 +1,11 @@
-pybind11_add_module(_cpu NO_EXTRAS
-  ../bindings/cpu.cpp batch_norm.cpp convolution.cpp coordinates.cpp depthwise.cpp
-  instruction_sets.cpp pooling.cpp spgemm.cpp spmm.cpp)
+pybind11_add_module(_cpu NO_EXTRAS ${SHARED_SOURCES}
+  ../bindings/cpu.cpp batch_norm.cpp convolution.cpp coordinates.cpp depthwise.cpp executor.cpp
+  instruction_sets.cpp pooling.cpp shared_kernels.cpp spgemm.cpp spmm.cpp ungrouped.cpp)
 
 # The kernels fuse multiply-adds by name. Left to itself, a compiler may fuse them in one tile
 # shape and not in another, and then a row's bits would depend on how threads share the rows.
 # The last two options let loops that compare floats vectorise; they change no result.
-set(options -Wall -Wextra -ffp-contract=off -fno-trapping-math -fopenmp-simd)
+set(options -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-trapping-math -fopenmp-simd)
 target_compile_options(_cpu PRIVATE ${options})
 
 function(add_instruction_set name source)

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <vector>
 
+#include "common/numbers.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/parallel.h"
 
@@ -15,8 +16,6 @@ constexpr int64_t kLineBytes = 64;
 // Shares of a 512 KiB L2 cache: for the operand that every tile reads, and for a block's sums.
 constexpr int64_t kResidentBytes = 128 << 10;
 constexpr int64_t kBlockBytes = 256 << 10;
-
-int64_t round_up(int64_t size, int64_t step) { return ceil_div(size, step) * step; }
 
 // Part `i` of `total` things, cut every `size`.
 Range part(int64_t i, int64_t size, int64_t total) {
@@ -109,9 +108,7 @@ Finish<T> fold(const Epilogue& epilogue, int64_t channels, T* vectors) {
   T *centre = vectors, *scale = centre + channels, *shift = scale + channels;
   const Norm& norm = epilogue.norm;
   for (int64_t c = 0; c < channels; ++c) {
-    const auto read = [c](Floats vector, double absent) {
-      return vector.data ? static_cast<const T*>(vector.data)[c] : absent;
-    };
+    const auto read = [c](Floats vector, double absent) { return element_or(vector, c, absent); };
     centre[c] = T(read(norm.mean, 0) - read(epilogue.bias, 0));
     scale[c] = T(read(norm.weight, 1) / std::sqrt(read(norm.var, 1) + norm.eps));
     shift[c] = T(read(norm.bias, 0));
@@ -183,14 +180,14 @@ void add_copies(const T* partials, int64_t copies, int64_t stride, Array<T> out,
 
 size_t packed_bytes(Weights weight, Stream stream) {
   return with_kernels(weight.dtype, stream, [&](const auto& kernels, auto zero) {
-    return round_up(weight.out, kernels.lanes) * weight.in * weight.offsets * sizeof(zero);
+    return round_up<int64_t>(weight.out, kernels.lanes) * weight.in * weight.offsets * sizeof(zero);
   });
 }
 
 void pack_weights(Weights weight, bool mirrored, Bytes packed, Stream stream) {
   with_kernels(weight.dtype, stream, [&](const auto& kernels, auto zero) {
     using T = decltype(zero);
-    const int64_t size = weight.in * round_up(weight.out, kernels.lanes);
+    const int64_t size = weight.in * round_up<int64_t>(weight.out, kernels.lanes);
     const int64_t grain = ceil_div(kResidentBytes, size * int64_t(sizeof(T)) + 1);
     parallel_ranges(stream, size ? weight.offsets : 0, grain, [&](int begin, int end) {
       for (int k = begin; k < end; ++k) {

@@ -48,20 +48,25 @@ Survey insert_sites(Sites sites, HashTable table, Stream stream) {
   return {repeated_row, inverted_least, largest};
 }
 
-// Sets `leaders[row]` to the first row of the same cell. Returns whether a cell overflows.
+// Sets `leaders[row]` to the first row of the same cell, or to -1 in a gap. Returns whether a cell
+// overflows.
 template <int Width>
-bool find_leaders(CellReader<Width> read, int rows, HashTable table, int32_t* leaders,
+bool find_leaders(Sites sites, CellReader<Width> read, HashTable table, int32_t* leaders,
                   Stream stream) {
+  const int rows = sites.rows.size();
   std::atomic<bool> overflow{false};
   parallel_ranges(stream, rows, kRowsPerTask, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
       Site<Width> cell = Site<Width>::load(read.coords, row);
-      if (!cell.snap(read.stride.step)) overflow = true;
-      leaders[row] = int32_t(table.insert(cell, row, read).slot);
+      if (!cell.snap(read.stride.step) || (sites.has_gaps && cell.at[0] == kBeyondRange))
+        overflow = true;
+      leaders[row] = cell.is_gap(sites) ? -1 : int32_t(table.insert(cell, row, read).slot);
     }
   });
   parallel_ranges(stream, rows, kRowsPerTask, [&](int begin, int end) {
-    for (int row = begin; row < end; ++row) leaders[row] = table.row(leaders[row]);
+    for (int row = begin; row < end; ++row) {
+      if (leaders[row] >= 0) leaders[row] = table.row(leaders[row]);
+    }
   });
   return overflow;
 }
@@ -83,10 +88,11 @@ int number_cells(CellReader<Width> read, int rows, const int32_t* leaders, Array
     for (int row = begin; row < end; ++row) {
       if (leaders[row] != row) continue;
       if (cell < coords.rows) read(row).store(coords.data, cell);
-      inverse[row] = cell++;
+      if (inverse) inverse[row] = cell;
+      ++cell;
     }
   });
-  parallel_ranges(stream, rows, kRowsPerTask, [&](int begin, int end) {
+  parallel_ranges(stream, inverse ? rows : 0, kRowsPerTask, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
       if (leaders[row] != row) inverse[row] = inverse[leaders[row]];
     }
@@ -157,7 +163,7 @@ void cells(Sites sites, const std::vector<int32_t>& stride, Array<int32_t> coord
   with_width(sites.width, [&](auto width) {
     CellReader<width> read{sites.coords, {}};
     std::copy_n(stride.begin(), width - 1, read.stride.step);
-    const bool overflow = find_leaders(read, rows, empty_table(memory, stream), leaders, stream);
+    const bool overflow = find_leaders(sites, read, empty_table(memory, stream), leaders, stream);
     const int found = number_cells(read, rows, leaders, coords, inverse, stream);
     *status = {std::min(found, int(coords.rows)), found, overflow};
   });

@@ -34,6 +34,7 @@ __global__ void insert_sites(Sites sites, HashTable table, SiteFilter filter, Su
 // A cell's place in the output is the number of rows before its first that are firsts too.
 struct CellWork {
   static constexpr int kRowsPerThread = 4, kBlockRows = kBlock * kRowsPerThread;
+  static constexpr uint32_t kNoSlot = ~0u;
 
   Bytes table;
   uint32_t* slots;
@@ -51,7 +52,9 @@ using Scan = cub::BlockScan<int, kBlock>;
 template <int Width>
 __global__ void insert_cells(Sites sites, CellReader<Width> read, HashTable table, CellWork work) {
   const int row = thread_index();
-  if (row < sites.rows.size()) work.slots[row] = table.insert(read(row), row, read).slot;
+  if (row >= sites.rows.size()) return;
+  const Site<Width> cell = read(row);
+  work.slots[row] = cell.is_gap(sites) ? CellWork::kNoSlot : table.insert(cell, row, read).slot;
 }
 
 // Numbers the firsts within each block, and marks the other rows with -1.
@@ -61,7 +64,8 @@ __global__ void number_firsts(Rows rows, HashTable table, CellWork work) {
   int firsts[CellWork::kRowsPerThread], places[CellWork::kRowsPerThread], total;
 #pragma unroll
   for (int i = 0; i < CellWork::kRowsPerThread; ++i) {
-    firsts[i] = start + i < size && table.row(work.slots[start + i]) == start + i;
+    const uint32_t slot = start + i < size ? work.slots[start + i] : CellWork::kNoSlot;
+    firsts[i] = slot != CellWork::kNoSlot && table.row(slot) == start + i;
   }
   Scan(storage).ExclusiveSum(firsts, places, total);
 #pragma unroll
@@ -92,7 +96,8 @@ __global__ void write_cells(Sites sites, Stride stride, HashTable table, CellWor
   const int row = thread_index();
   if (row >= sites.rows.size()) return;
   Site<Width> cell = Site<Width>::load(sites.coords, row);
-  if (!cell.snap(stride.step)) status->overflow = 1;
+  if (!cell.snap(stride.step) || (sites.has_gaps && cell.at[0] == kBeyondRange))
+    status->overflow = 1;
   if (!inverse && work.places[row] < 0) return;
   const int first = inverse ? table.row(work.slots[row]) : row;
   const int place = work.block_counts[first / CellWork::kBlockRows] + work.places[first];

@@ -1,6 +1,6 @@
 // Depthwise convolution. Each sum has one writer and a fixed order.
 #include "common/depthwise.h"
-#include "cuda/numbers.cuh"
+#include "common/numbers.h"
 #include "cuda/runtime.cuh"
 
 namespace sparseconv {

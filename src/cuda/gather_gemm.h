@@ -22,8 +22,8 @@ struct GatherGemm {
 };
 
 template <class Body>
-auto with_mode(DType dtype, Math math, Body&& body) {
-  const bool ampere = math.target >= 80;
+auto with_mode(DType dtype, Settings settings, Body&& body) {
+  const bool ampere = settings.target >= 80;
   switch (dtype) {
     case DType::kFloat16:
       return ampere ? body(GatherGemm<Mode::kFloat16>{}) : body(GatherGemm<Mode::kFloat16Sm75>{});
@@ -31,8 +31,8 @@ auto with_mode(DType dtype, Math math, Body&& body) {
       if (!ampere) throw std::invalid_argument("bfloat16 needs an Ampere or later GPU");
       return body(GatherGemm<Mode::kBFloat16>{});
     case DType::kFloat32:
-      return ampere && math.tf32 ? body(GatherGemm<Mode::kTf32>{})
-                                 : body(GatherGemm<Mode::kFloat32>{});
+      return ampere && settings.tf32 ? body(GatherGemm<Mode::kTf32>{})
+                                     : body(GatherGemm<Mode::kFloat32>{});
     default:
       return body(GatherGemm<Mode::kFloat64>{});
   }

@@ -11,44 +11,43 @@ constexpr struct {
 } kStageTimes[] = {
     {32, 200, 340}, {64, 280, 350}, {96, 360, 380}, {128, 410, 410}, {256, 680, 680}};
 
-}  // namespace
-
-int tile_width(Links links, int channels, Math math, Stream stream) {
+// How many output channels a block computes. The packed weights depend on it; results do not.
+int tile_width(Rows rows, int channels, const Context& context) {
   int best = 0;
   double least = 0;
   for (const auto [width, shared, alone] : kStageTimes) {
-    if (width > 128 && math.target < 90) break;
-    const double rounds = expected_rounds(links.rows, ceil_div(channels, width), stream);
+    if (width > 128 && context.settings.target < 90) break;
+    const double rounds = expected_rounds(rows, ceil_div(channels, width), context.stream);
     const double cost = std::max(rounds * shared, kCostliestTile * alone);
     if (!best || cost < least) best = width, least = cost;
   }
   return best;
 }
 
-Shortfall implicit_gemm(Matrix feats, Floats more_feats, Weights weight, Links links, Bytes tiles,
-                        Epilogue epilogue, Matrix out, Math math, bool is_packed, Bytes packed,
-                        Stream stream) {
-  const int width = tile_width(links, weight.out, math, stream);
-  if (const Shortfall needed = shortfall_of<Packed>(packed, weight, feats.dtype, width))
-    return needed;
-  const ImplicitGemm problem{static_cast<const std::byte*>(feats.data),
-                             static_cast<const std::byte*>(more_feats.data),
-                             feats.cols * size_of(feats.dtype) / kChunkBytes,
-                             parts_of<Packed>(packed, weight, feats.dtype, width),
-                             tiles.data ? parts_of<Tiles>(tiles, links) : Tiles(links),
+}  // namespace
+
+void implicit_gemm(const Convolution& c, Packing packing, const Context& context) {
+  const Links links = c.map.links;
+  const Packed packed(packing.memory, c.weight, c.feats.dtype,
+                      tile_width(links.rows, c.weight.out, context));
+  if (context.is_dry) return;
+  if (packing.packs)
+    pack_weights(c.weight, links.mirrored, c.epilogue, c.feats.dtype, packed, context.stream);
+  if (!packing.runs) return;
+  const ImplicitGemm problem{static_cast<const std::byte*>(c.feats.data),
+                             static_cast<const std::byte*>(c.more.data),
+                             c.feats.cols * size_of(c.feats.dtype) / kChunkBytes,
+                             packed,
+                             c.map.tiles.data ? parts_of<Tiles>(c.map.tiles, links) : Tiles(links),
                              links.rows,
                              links.offsets,
-                             epilogue.residual.data,
-                             epilogue.relu,
-                             out};
-  if (!is_packed)
-    pack_weights(weight, links.mirrored, epilogue, feats.dtype, problem.packed, stream);
+                             c.epilogue.residual.data,
+                             c.epilogue.relu,
+                             c.out};
 #ifdef SC_HOPPER
-  (math.target >= 90 ? implicit_gemm_sm90 : implicit_gemm_sm80)(problem, stream);
-#else
-  implicit_gemm_sm80(problem, stream);
+  if (context.settings.target >= 90) return implicit_gemm_sm90(problem, context.stream);
 #endif
-  return 0;
+  implicit_gemm_sm80(problem, context.stream);
 }
 
 }  // namespace sparseconv

@@ -10,8 +10,8 @@
 
 #include <cute/arch/copy_sm75.hpp>
 
+#include "common/numbers.h"
 #include "cuda/async_copy.cuh"
-#include "cuda/numbers.cuh"
 #include "cuda/packed.cuh"
 #include "cuda/tiles.cuh"
 

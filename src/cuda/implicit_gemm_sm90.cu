@@ -34,9 +34,9 @@ struct Shape {
 };
 
 // A block's jobs. They come costliest first, so dealing them out back and forth evens the load.
-class Deal {
+class TileScheduler {
  public:
-  __device__ explicit Deal(const ImplicitGemm& p) : count_(Job::count(p)) { load(p); }
+  __device__ explicit TileScheduler(const ImplicitGemm& p) : count_(Job::count(p)) { load(p); }
 
   __device__ bool done() const { return index() >= count_; }
 
@@ -67,14 +67,15 @@ struct Segment {
 };
 
 // Walks a block's jobs, and starts the copies of the row numbers of a warp's 32 places.
-class Scout {
+class IndexPrefetcher {
  public:
-  __device__ explicit Scout(const ImplicitGemm& p) : deal_(p), rows_(p.rows.size()) {}
+  __device__ explicit IndexPrefetcher(const ImplicitGemm& p)
+      : scheduler_(p), rows_(p.rows.size()) {}
 
   __device__ Segment next(const ImplicitGemm& p, int32_t (&sources)[kSegment][36]) {
     if (nth_ >= offsets_) {
-      if (deal_.done()) return {-1};
-      job_ = deal_.take(p), nth_ = 0, offsets_ = job_.offsets(p);
+      if (scheduler_.done()) return {-1};
+      job_ = scheduler_.take(p), nth_ = 0, offsets_ = job_.offsets(p);
     }
     const int lane = threadIdx.x % 32, place = job_.entry.tile * kTileRows + threadIdx.x;
     const int count = min(offsets_ - nth_, kSegment), k = job_.offset(p, nth_ + lane % kSegment);
@@ -90,7 +91,7 @@ class Scout {
   }
 
  private:
-  Deal deal_;
+  TileScheduler scheduler_;
   Job job_;
   int rows_, nth_ = 0, offsets_ = 0;
 };
@@ -120,12 +121,12 @@ __device__ void gather(const ImplicitGemm& p, typename S::Pipeline& ring) {
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   Sources& sources = ring.extra[warp];
   const Cursor first(p, Gatherer::column()), step(p, kStageChunks);
-  Scout scout(p);
+  IndexPrefetcher prefetcher(p);
   Segment segment{}, following{};
   typename S::Pipeline::Turn turn;
   for (int round = 0, slot = 0, stages = 0; segment.offsets >= 0; ++round) {
     __syncwarp();
-    const Segment latest = scout.next(p, sources[slot]);
+    const Segment latest = prefetcher.next(p, sources[slot]);
     cutlass::arch::cp_async_fence();
     slot = slot == kSegmentsAhead ? 0 : slot + 1;
     await_warp_copies<kSegmentsAhead>();
@@ -194,8 +195,8 @@ __device__ void multiply(const ImplicitGemm& p, typename S::Pipeline& ring, int 
   const int first_row = 64 * group;
   float sums[S::kSlabs][S::kWidth / 2];
   typename S::Pipeline::Turn turn;
-  for (Deal deal(p); !deal.done();) {
-    const Job job = deal.take(p);
+  for (TileScheduler scheduler(p); !scheduler.done();) {
+    const Job job = scheduler.take(p);
     Slab slabs[S::kSlabs];
 #pragma unroll
     for (int i = 0; i < S::kSlabs; ++i) {

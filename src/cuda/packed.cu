@@ -1,6 +1,6 @@
 #include <cutlass/tfloat32.h>
 
-#include "cuda/numbers.cuh"
+#include "common/numbers.h"
 #include "cuda/packed.cuh"
 
 namespace sparseconv {

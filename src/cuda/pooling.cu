@@ -4,7 +4,7 @@
 #include <cub/device/device_reduce.cuh>
 #include <cuda/std/functional>
 
-#include "cuda/numbers.cuh"
+#include "common/numbers.h"
 #include "cuda/runtime.cuh"
 
 namespace sparseconv {

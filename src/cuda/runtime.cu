@@ -7,6 +7,29 @@ namespace {
 
 __global__ void probe() {}
 
+// cuCtxGetCurrent and cuCtxSetCurrent, without linking to the driver.
+struct Contexts {
+  int (*get)(void**);
+  int (*set)(void*);
+
+  static const Contexts& of_driver() {
+    static const Contexts found{find<void**>("cuCtxGetCurrent"), find<void*>("cuCtxSetCurrent")};
+    return found;
+  }
+
+  template <class Argument>
+  static auto find(const char* name) -> int (*)(Argument) {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+#else
+    check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
+#endif
+    if (!function) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
+    return reinterpret_cast<int (*)(Argument)>(function);
+  }
+};
+
 }  // namespace
 
 DeviceInfo device_info(Stream stream) {
@@ -30,13 +53,17 @@ int device_count() {
   return count;
 }
 
-int current_device() {
-  int device;
-  check(cudaGetDevice(&device));
-  return device;
+// A new thread's current device is 0, but it has no context. Going back with cudaSetDevice would
+// open one there, so the thread gets back the very context that it had, or none.
+void* enter_device(int device) {
+  const Contexts& contexts = Contexts::of_driver();
+  void* previous = nullptr;
+  if (contexts.get(&previous) != 0) previous = nullptr;
+  check(cudaSetDevice(device));
+  return previous;
 }
 
-void set_device(int device) { check(cudaSetDevice(device)); }
+void leave_device(void* previous) noexcept { Contexts::of_driver().set(previous); }
 
 uintptr_t new_stream(int priority, Stream) {
   cudaStream_t stream;

@@ -68,38 +68,12 @@ void launch(const Launch& how, const Args&... args) {
   check(cudaLaunchKernelEx(&config, Kernel, args...));
 }
 
-// Hands out aligned parts of a buffer. Without a buffer, it only adds up their sizes.
-class Arena {
- public:
-  explicit Arena(void* base = nullptr) : base_(reinterpret_cast<uintptr_t>(base)) {}
-
-  template <class T>
-  T* take(size_t count) {
-    const uintptr_t start = base_ + used_;
-    used_ += ceil_div(count * sizeof(T), kAlignment) * kAlignment;
-    return reinterpret_cast<T*>(start);
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  static constexpr size_t kAlignment = 256;
-  uintptr_t base_;
-  size_t used_ = 0;
-};
-
 // The size of a `Parts`, whose constructor takes them from an Arena.
 template <class Parts, class... Args>
 size_t bytes_of(const Args&... args) {
   Arena arena;
   Parts{arena, args...};
   return arena.used();
-}
-
-template <class Parts, class... Args>
-Shortfall shortfall_of(Bytes buffer, const Args&... args) {
-  const size_t needed = bytes_of<Parts>(args...);
-  return needed > size_t(buffer.size) ? needed : 0;
 }
 
 template <class Parts, class... Args>

@@ -1,10 +1,10 @@
-// Arithmetic on the six types of the sparse products, and the teams of threads that share a sum.
+// Arithmetic on the six types of the sparse products, and the subwarps of threads that share a sum.
 #pragma once
 
 #include <algorithm>
 
 #include "common/blas.h"
-#include "cuda/numbers.cuh"
+#include "common/numbers.h"
 #include "cuda/runtime.cuh"
 
 namespace sparseconv::blas {
@@ -43,9 +43,9 @@ void with_vector(Scalar type, int64_t cols, Body&& body) {
   with_type(DType(type), choose);
 }
 
-// 2^bits neighbouring threads of a warp. A block's width is a multiple of that, and a team's
+// 2^bits neighbouring threads of a warp. A block's width is a multiple of that, and a subwarp's
 // threads all leave a kernel together.
-struct Team {
+struct Subwarp {
   int bits;
 
   SC_HOST_DEVICE int size() const { return 1 << bits; }

@@ -1,5 +1,5 @@
-// Row-segmented SpMM. A team of threads owns a vector of one output row, and neighbouring teams
-// own neighbouring vectors. There are no atomics, so the bits are the same on every run.
+// Row-segmented SpMM. A subwarp of threads owns a vector of one output row, and neighbouring
+// subwarps own neighbouring vectors. There are no atomics, so the bits are the same on every run.
 //
 // So that a long row cannot hold the card up, the entries are also cut into equal runs. A first
 // kernel sums each run that lies within one row, and that row then adds up its runs.
@@ -45,18 +45,21 @@ struct Sums {
   using Total = Vector<Accumulator<T>, N>;
 
   const Product& product;
-  Team team;
+  Subwarp subwarp;
   int64_t batch, column;
   Total total = {};
 
-  __device__ Sums(const Product& product, Place place, Team team)
-      : product(product), team(team), batch(place.batch()), column((place.x() >> team.bits) * N) {}
+  __device__ Sums(const Product& product, Place place, Subwarp subwarp)
+      : product(product),
+        subwarp(subwarp),
+        batch(place.batch()),
+        column((place.x() >> subwarp.bits) * N) {}
 
   __device__ void add_entries(unsigned begin, unsigned end) {
     const Accumulator<T>* values = product.values.at<Accumulator<T>>(batch);
     const T* dense = product.dense.at<T>(batch) + column;
-    const unsigned step = team.size();
-    for (unsigned first = begin + team.member(); first < end; first += kInFlight * step) {
+    const unsigned step = subwarp.size();
+    for (unsigned first = begin + subwarp.member(); first < end; first += kInFlight * step) {
       int32_t cols[kInFlight];
       Accumulator<T> factors[kInFlight];
       Vector<T, N> rows[kInFlight];
@@ -84,7 +87,7 @@ struct Sums {
   __device__ void add_runs(unsigned begin, unsigned end) {
     const Accumulator<T>* runs = product.runs.at<Accumulator<T>>(batch) + column;
 #pragma unroll 2
-    for (unsigned run = begin + team.member(); run < end; run += team.size()) {
+    for (unsigned run = begin + subwarp.member(); run < end; run += subwarp.size()) {
       const Total part = Total::load(runs, run * product.runs.cols);
 #pragma unroll
       for (int n = 0; n < N; ++n) total.at[n] = total.at[n] + part.at[n];
@@ -93,21 +96,21 @@ struct Sums {
 
   template <class Out>
   __device__ void write(const Matrices& out, int64_t row) {
-    if (team.bits > 0) {
+    if (subwarp.bits > 0) {
 #pragma unroll
-      for (int n = 0; n < N; ++n) total.at[n] = team.sum(total.at[n]);
+      for (int n = 0; n < N; ++n) total.at[n] = subwarp.sum(total.at[n]);
     }
     Vector<Out, N> result;
 #pragma unroll
     for (int n = 0; n < N; ++n) result.at[n] = Out(total.at[n]);
-    if (team.member() == 0) store_whole(result, out.at<Out>(batch) + row * out.cols + column);
+    if (subwarp.member() == 0) store_whole(result, out.at<Out>(batch) + row * out.cols + column);
   }
 };
 
 template <class T, int N>
 __global__ void __launch_bounds__(kBlock, kBlocksAtOnce)
-    sum_runs(Place place, Product product, Team team) {
-  Sums<T, N> sums(product, place, team);
+    sum_runs(Place place, Product product, Subwarp subwarp) {
+  Sums<T, N> sums(product, place, subwarp);
   const int64_t run = place.item();
   if (run >= product.runs.rows || sums.column >= product.runs.cols) return;
   const unsigned begin = unsigned(run) * kRun, end = begin + kRun;
@@ -118,8 +121,8 @@ __global__ void __launch_bounds__(kBlock, kBlocksAtOnce)
 
 template <class T, int N>
 __global__ void __launch_bounds__(kBlock, kBlocksAtOnce)
-    sum_rows(Place place, Product product, Team team) {
-  Sums<T, N> sums(product, place, team);
+    sum_rows(Place place, Product product, Subwarp subwarp) {
+  Sums<T, N> sums(product, place, subwarp);
   const int64_t row = place.item();
   if (row >= product.out.rows || sums.column >= product.out.cols) return;
   unsigned begin = product.pattern.row_offsets[row];
@@ -134,15 +137,15 @@ __global__ void __launch_bounds__(kBlock, kBlocksAtOnce)
   sums.template write<T>(product.out, row);
 }
 
-// Teams grow until a sum's vectors fill a warp, while each member still has a few terms. A sum of
-// many runs takes a whole warp for each vector, since there are few such sums.
-Team team_for(int64_t terms, int64_t vectors) {
-  Team team{0};
-  while (team.size() < 32 && 2 * kInFlight * team.size() <= terms &&
-         (team.size() * vectors < 32 || terms >= 32 * kRun)) {
-    ++team.bits;
+// Subwarps grow until a sum's vectors fill a warp, while each member still has a few terms. A sum
+// of many runs takes a whole warp for each vector, since there are few such sums.
+Subwarp subwarp_for(int64_t terms, int64_t vectors) {
+  Subwarp subwarp{0};
+  while (subwarp.size() < 32 && 2 * kInFlight * subwarp.size() <= terms &&
+         (subwarp.size() * vectors < 32 || terms >= 32 * kRun)) {
+    ++subwarp.bits;
   }
-  return team;
+  return subwarp;
 }
 
 }  // namespace
@@ -163,10 +166,12 @@ Shortfall spmm(Pattern pattern, Vectors values, Matrices dense, Matrices out, By
       return;
     }
     const int64_t vectors = out.cols / N;
-    Team team = team_for(kRun, vectors);
-    launch_places<sum_runs<T, N>>(count, vectors << team.bits, out.count, stream, product, team);
-    team = team_for(pattern.num_entries / out.rows, vectors);
-    launch_places<sum_rows<T, N>>(out.rows, vectors << team.bits, out.count, stream, product, team);
+    Subwarp subwarp = subwarp_for(kRun, vectors);
+    launch_places<sum_runs<T, N>>(count, vectors << subwarp.bits, out.count, stream, product,
+                                  subwarp);
+    subwarp = subwarp_for(pattern.num_entries / out.rows, vectors);
+    launch_places<sum_rows<T, N>>(out.rows, vectors << subwarp.bits, out.count, stream, product,
+                                  subwarp);
   });
   return shortfall;
 }

@@ -178,11 +178,12 @@ __global__ void __launch_bounds__(kSegmentTiles) schedule_tiles(Rows rows, Work 
 
 size_t tiles_bytes(Links links) { return bytes_of<Tiles>(links); }
 
-Shortfall sort_tiles(Links links, Bytes buffer, Bytes workspace, Stream stream) {
-  if (const Shortfall needed = shortfall_of<Work>(workspace, links)) return needed;
+void sort_tiles(Links links, Bytes buffer, Context& context) {
   if (links.offsets > kMaxSortedOffsets) throw std::invalid_argument("too many offsets to sort");
+  const Work work(context, links);
+  if (context.is_dry) return;
   const Tiles tiles = parts_of<Tiles>(buffer, links);
-  const Work work = parts_of<Work>(workspace, links);
+  const Stream stream = context.stream;
   const int capacity = links.rows.capacity;
   fill_bytes(work.frequencies, 0, work.counters() * sizeof(int32_t), stream);
   launch<make_masks>(for_each(capacity, stream), links, work);
@@ -193,7 +194,6 @@ Shortfall sort_tiles(Links links, Bytes buffer, Bytes workspace, Stream stream) 
   launch<fill_tiles>({ceil_div(capacity, kTileRows), kTileRows, stream}, links, work, tiles);
   launch<schedule_tiles>({ceil_div(capacity, kSegmentRows), kSegmentTiles, stream}, links.rows,
                          work, tiles);
-  return 0;
 }
 
 }  // namespace sparseconv

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cub/warp/warp_scan.cuh>
 
+#include "common/numbers.h"
 #include "cuda/gather_gemm.h"
-#include "cuda/numbers.cuh"
 
 namespace sparseconv {
 namespace {
@@ -46,18 +46,20 @@ __global__ void sum_slices(GradientProblem p, Weights out) {
   const int k = blockIdx.y, end = p.first_slices[k + 1];
   const int64_t index = thread_index(), size = int64_t(out.in) * out.out;
   if (index >= size) return;
-  const int64_t place = index / out.out * p.grad.cols + index % out.out;
+  const int row = index / out.out, col = index % out.out;
+  const int64_t place = int64_t(row) * p.grad.cols + col;
   Sum sum = 0;
 #pragma unroll 8
   for (int slice = p.first_slices[k]; slice < end; ++slice) sum += p.partial<Sum>(slice)[place];
-  set_element(out, k * size + index, sum);
+  set_element(out, out.index(k, row, col), sum);
 }
 
-GradientKernel kernel_for(Matrix feats, Matrix grad, Math math) {
+GradientKernel kernel_for(Matrix feats, Matrix grad, Settings settings) {
 #ifdef SC_HOPPER
-  if (math.target >= 90 && size_of(feats.dtype) == 2) return gradient_sm90(feats.cols, grad.cols);
+  if (settings.target >= 90 && size_of(feats.dtype) == 2)
+    return gradient_sm90(feats.cols, grad.cols);
 #endif
-  return with_mode(feats.dtype, math,
+  return with_mode(feats.dtype, settings,
                    [&](auto gemm) { return gemm.gradient(feats.cols, grad.cols); });
 }
 
@@ -68,8 +70,8 @@ struct Work {
   void* partials;
 
   // Whole waves of blocks, and enough of them to share uneven offsets evenly.
-  Work(Arena& arena, Matrix feats, Matrix grad, Links links, Math math)
-      : kernel(kernel_for(feats, grad, math)),
+  Work(Arena& arena, Matrix feats, Matrix grad, Links links, Settings settings)
+      : kernel(kernel_for(feats, grad, settings)),
         tiles(ceil_div(feats.cols, kernel.tile_in) * ceil_div(grad.cols, kernel.tile_out)) {
     const int64_t wanted = links.offsets + std::min(links.offsets, 32);
     slices = int(ceil_div(wanted * tiles, kernel.blocks) * kernel.blocks / tiles);
@@ -81,11 +83,11 @@ struct Work {
 
 }  // namespace
 
-Shortfall weight_gradient(Matrix feats, Matrix grad, Links links, Bytes pairs, Weights out,
-                          Math math, Bytes workspace, Stream stream) {
-  if (const Shortfall needed = shortfall_of<Work>(workspace, feats, grad, links, math))
-    return needed;
-  const Work work = parts_of<Work>(workspace, feats, grad, links, math);
+void multiply_pairs(Matrix feats, Matrix grad, Links links, Bytes pairs, Weights out,
+                    Context& context) {
+  const Work work(context, feats, grad, links, context.settings);
+  if (context.is_dry) return;
+  const Stream stream = context.stream;
   const GradientProblem problem{
       feats, grad, parts_of<Pairs>(pairs, links), work.slices, work.first_slices, work.partials};
   launch<share_pairs>(Launch{1, 32, stream}.early(), problem);
@@ -96,7 +98,6 @@ Shortfall weight_gradient(Matrix feats, Matrix grad, Links links, Bytes pairs, W
   } else {
     launch<sum_slices<float>>(elements, problem, out);
   }
-  return 0;
 }
 
 }  // namespace sparseconv

@@ -111,8 +111,8 @@ def check_both_kernels(cpu, links, inputs, channels, dtype):
     check_convolution(cpu, feats, weight, links, random_epilogue(outputs, channels[1], dtype))
 
     grad = torch.randn(outputs, channels[1]).to(dtype)
-    expected = PORTABLE.weight_gradient(feats.double(), grad, links, torch.float64)
-    assert_rounded_once(cpu.weight_gradient(feats, grad, links, dtype), expected, dtype)
+    expected = PORTABLE.weight_gradient(feats.double(), grad, links, 1, torch.float64)
+    assert_rounded_once(cpu.weight_gradient(feats, grad, links, 1, dtype), expected, dtype)
 
 
 def test_description_names_the_instruction_set_and_torchs_threads():
@@ -180,7 +180,7 @@ def test_convolution_with_the_most_offsets(cpu):
     weight = torch.randn(2**15, 2, 2, dtype=torch.float64)
     gathered = feats[table] * (table >= 0)[..., None]
     assert_close(cpu.convolve(feats, weight, Links(table), Epilogue()), (gathered @ weight).sum(0))
-    assert_close(cpu.weight_gradient(feats, grad, Links(table), grad.dtype), gathered.mT @ grad)
+    assert_close(cpu.weight_gradient(feats, grad, Links(table), 1, grad.dtype), gathered.mT @ grad)
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -191,9 +191,9 @@ def test_convolution_reads_any_strides(each_cpu, mirrored):
     for weight in (*weights, torch.randn(70).expand(4, 70, 70)):
         check_convolution(each_cpu, feats, weight, links, epilogue)
     grad = torch.randn(3, 60).T
-    expected = PORTABLE.weight_gradient(feats.double(), grad, links, torch.float64)
+    expected = PORTABLE.weight_gradient(feats.double(), grad, links, 1, torch.float64)
     assert_rounded_once(
-        each_cpu.weight_gradient(feats, grad, links, grad.dtype), expected, grad.dtype
+        each_cpu.weight_gradient(feats, grad, links, 1, grad.dtype), expected, grad.dtype
     )
 
 
@@ -234,7 +234,9 @@ def test_nan_reaches_only_its_own_part_of_the_weight_gradient(each_cpu, rows, dt
     table[1, rows:] = -1
     expected = torch.zeros(2, 37, 37, dtype=torch.bool)
     expected[0, 3], expected[0, :, 5] = True, True
-    assert torch.equal(each_cpu.weight_gradient(feats, grad, Links(table), dtype).isnan(), expected)
+    assert torch.equal(
+        each_cpu.weight_gradient(feats, grad, Links(table), 1, dtype).isnan(), expected
+    )
 
 
 def test_weights_written_in_place_are_seen(cpu):
@@ -242,14 +244,6 @@ def test_weights_written_in_place_are_seen(cpu):
     before = cpu.convolve(feats, weight, links, Epilogue())
     weight.data.mul_(2)
     assert torch.equal(cpu.convolve(feats, weight, links, Epilogue()), 2 * before)
-
-
-def test_kept_weights_serve_each_type_and_direction(each_cpu):
-    weight, epilogue = torch.randn(3, 8, 8).bfloat16(), Epilogue(kept={})
-    for dtype, mirrored, _ in product(DTYPES, (False, True), range(2)):
-        links = random_links(3, 40, 30, mirrored=mirrored)
-        check_convolution(each_cpu, torch.randn(40, 8).to(dtype), weight, links, epilogue)
-    assert len(epilogue.kept) == 2 * len(DTYPES)
 
 
 def test_rows_past_two_to_the_31_elements_are_read(each_cpu, tmp_path):
@@ -260,7 +254,7 @@ def test_rows_past_two_to_the_31_elements_are_read(each_cpu, tmp_path):
     last = feats[-1:].normal_()
     links, grad = Links(torch.tensor([[rows - 1]], dtype=torch.int32)), torch.randn(1, 5)
     assert_close(each_cpu.convolve(feats, weight, links, Epilogue()), last @ weight[0])
-    assert_close(each_cpu.weight_gradient(feats, grad, links, grad.dtype)[0], last.T @ grad)
+    assert_close(each_cpu.weight_gradient(feats, grad, links, 1, grad.dtype)[0], last.T @ grad)
 
     pattern = random_pattern([2], 1)
     pattern.cols[1] = rows - 1
@@ -279,8 +273,8 @@ def test_bits_do_not_depend_on_the_threads(each_cpu, out):
         return (
             each_cpu.convolve(feats, weight, links, epilogue),
             each_cpu.convolve(feats.bfloat16(), weight, links, epilogue),
-            each_cpu.weight_gradient(feats, grad, links, torch.float32),
-            each_cpu.weight_gradient(feats.bfloat16(), grad.bfloat16(), links, torch.float32),
+            each_cpu.weight_gradient(feats, grad, links, 1, torch.float32),
+            each_cpu.weight_gradient(feats.bfloat16(), grad.bfloat16(), links, 1, torch.float32),
             each_cpu.spmm(pattern, values, grad),
         )
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from sparseconv.backends.contract import Norm
+from sparseconv.backends.contract import Norm, Tracking
 from sparseconv.backends.cpu import load
 
 EPS = 1e-3
@@ -15,9 +15,9 @@ def run(feats, weight, bias, residual, relu, grad):
     """The result, and the gradients of the features, weight, bias and residual."""
     kernels = load(feats.device).fused_norm(feats)
     norm = Norm(None, None, weight, bias, EPS)
-    out, statistics = kernels.forward(feats, norm, None, 0.1, residual, relu)
+    out, statistics = kernels.batch_norm(feats, norm, Tracking(None, 0.1), residual, relu)
     kept = out if relu and residual is not None else None
-    return out, *kernels.backward(feats, kept, statistics, grad, relu)
+    return out, *kernels.batch_norm_backward(feats, kept, statistics, grad, relu)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -44,7 +44,7 @@ def test_running_statistics_of_features_far_from_zero(momentum):
     norm = Norm(ours.running_mean, ours.running_var, None, None, EPS)
     for feats in torch.randn(3, 700, 5, dtype=torch.float64) + 1e8:
         kernels = load(feats.device).fused_norm(feats)
-        kernels.forward(feats, norm, ours.num_batches_tracked, momentum, None, False)
+        kernels.batch_norm(feats, norm, Tracking(ours.num_batches_tracked, momentum), None, False)
         theirs(feats)
     assert_close(ours.state_dict(), theirs.state_dict())
 

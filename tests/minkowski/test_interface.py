@@ -287,7 +287,7 @@ from MinkowskiEngine.modules.resnet_block import BasicBlock
 from MinkowskiEngineBackend._C import RegionType
 from MinkowskiEngine.diagnostics import print_diagnostics
 from MinkowskiCommon import get_minkowski_function
-from utils.gradcheck import gradcheck
+from MinkowskiEngine.utils.gradcheck import gradcheck
 
 def collate(batch):
     assert SparseTensor is ME.SparseTensor and pooling.MinkowskiAvgPooling is ME.MinkowskiAvgPooling
@@ -318,6 +318,13 @@ def test_install_reaches_spawned_workers(tmp_path, monkeypatch):
         [sys.executable, tmp_path / "launcher.py"], capture_output=True, text=True
     )
     assert done.stdout == "True [[0.0], [2.0]]\n", done.stderr
+
+
+@pytest.mark.parametrize("name", ["utils", "modules", "diagnostics"])
+def test_install_leaves_common_names_to_the_project(name):
+    script = f"import sys, sparseconv.minkowski as ME; ME.install(); print({name!r} in sys.modules)"
+    script += f"; import importlib.util; print(importlib.util.find_spec({name!r}))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\nNone\n"
 
 
 def test_install_does_not_replace_an_imported_engine(monkeypatch):

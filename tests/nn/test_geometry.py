@@ -1,6 +1,7 @@
 """Both front ends against dense torch, on geometry drawn at random."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -64,10 +65,23 @@ def test_convolutions(device, seed):
 
     def reference(features, kernel, bias):
         weight = kernel.view(layer.weight.shape)
-        return dense_convolution(layer, features, weight, bias[0], native(source), native(z))
+        return dense_convolution(layer, features, weight, bias[0], native(source), native(z), False)
 
     assert sites_of(z.C) == sites_of(y.coords)
     assert_all_near(z.F, (source.F, theirs.kernel, theirs.bias), reference)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_window_as_large_as_its_stride_reads_and_reaches_every_site(device, seed):
+    rng, dims = random.Random(seed), seed % 3 + 1
+    stride = [rng.randint(1, 5) for _ in range(dims)]
+    size = [s + rng.choice([0, 0, 1, 2]) for s in stride]
+    x = leaf(cloud(80, 2, device, torch.float64, extent=11, dims=dims, low=-5))
+    down = sc.nn.Conv(2, 2, size, stride, dims=dims, device=device, dtype=torch.float64)
+    up = sc.nn.ConvTranspose(2, 2, size, stride, bias=False, dims=dims).to(device, torch.float64)
+    for layer in (down, sc.nn.SumPool(size, stride, dims=dims)):
+        assert torch.autograd.grad(layer(x).features.sum(), x.features)[0].all()
+    assert up(down(x)).features.all()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -76,8 +90,10 @@ def test_pooling(device, seed):
     size, name = stride if seed % 4 == 0 else size, ("Sum", "Avg", "Max")[seed % 3]
     layer = getattr(sc.nn, f"{name}Pool3d")(size, stride)
     theirs = getattr(ME, f"Minkowski{name}Pooling")(size, stride, dimension=3)
-    for y in (layer(x), native(theirs(minkowski(x)))):
-        assert_all_near(y.features, [x.features], lambda f: dense_pooling(layer, f, x, y))  # noqa: B023
+    for y, covers in ((layer(x), True), (native(theirs(minkowski(x))), False)):
+        assert_all_near(
+            y.features, [x.features], partial(dense_pooling, layer, x=x, y=y, covers_cell=covers)
+        )
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -94,7 +110,8 @@ def test_unpooling_is_the_transpose_of_summing(device, seed):
     assert_near(kind(size, stride)(coarse, grown).features, grown.features, 1e-13)
     assert_near(grown.features.sum(0), torch.tensor(size).prod() * coarse.features.sum(0), 1e-12)
 
-    theirs = ME.MinkowskiSumPooling(size, stride, dimension=dims)(minkowski(x))
+    theirs = ME.MinkowskiSumPooling(size, stride, dimension=dims)(source := minkowski(x))
+    (want,) = torch.autograd.grad(theirs.F, source.F, coarse.features)
     theirs._F = coarse.features
     assert_near(ME.MinkowskiPoolingTranspose(size, stride, dimension=dims)(theirs).F, want, 1e-13)
 

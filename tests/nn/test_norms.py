@@ -96,12 +96,16 @@ def synchronised():
     own = copy.deepcopy(ours)
     own[0].norm, own[1] = sc.nn.SyncBatchNorm(4), sc.nn.SyncBatchNorm(4, momentum=None)
     by_torch = nn.SyncBatchNorm.convert_sync_batchnorm
+    tail = (layer for _ in range(4) for layer in (sc.nn.Conv3d(4, 4, 3), sc.nn.Tanh()))
+    deep = nn.Sequential(*copy.deepcopy(ours), *tail).double()
+    shared = nn.Sequential(*copy.deepcopy(own), *copy.deepcopy(deep[2:])).double()
     by_minkowski = ME.MinkowskiSyncBatchNorm.convert_sync_batchnorm
     return {
         "own": (ours, nn.parallel.DistributedDataParallel(own.double())),
         "torch": (ours, by_torch(copy.deepcopy(ours))),
         "minkowski by torch": (theirs, by_torch(copy.deepcopy(theirs))),
         "minkowski": (theirs, by_minkowski(copy.deepcopy(theirs))),
+        "optimised": (deep, nn.parallel.DistributedDataParallel(sc.optimize_for_training(shared))),
     }
 
 

@@ -1,0 +1,197 @@
+"""Runs records. It remembers their pieces, and starts the one that it expects ahead of time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparseconv import backends
+from sparseconv.backends import torch_internals
+from sparseconv.backends.contract import Norm, Tracking
+from sparseconv.backends.native import Native
+from sparseconv.functional.batch_statistics import track
+from sparseconv.program.arenas import Arenas
+from sparseconv.program.compiled import Compiled, Run
+from sparseconv.program.pieces import Entry, Piece, split
+from sparseconv.program.program import ABSENT, Kind
+
+LEAST_STEPS = 6  # a shorter piece gains less from the executor than copying in and out costs
+_MOST_RECORDS = 256
+
+
+class Update(NamedTuple):
+    """The running statistics that the norm at entry ``number`` has yet to be added to."""
+
+    number: int
+    norm: Norm
+    tracking: Tracking
+
+
+class Runner:
+    """If ``is_frozen``, resident weights never change."""
+
+    def __init__(self, is_frozen: bool, max_voxels: int | None) -> None:
+        self._is_frozen, self._max_voxels = is_frozen, max_voxels
+        self._schedules: dict[Any, list[Piece | Compiled]] = {}  # the latest used comes last
+        self._expected: dict[Any, Compiled] = {}  # by the entries up to a record's first step
+        self._arenas = Arenas()
+
+    @property
+    def pieces(self) -> list[Piece | Compiled]:
+        return [piece for schedule in self._schedules.values() for piece in schedule]
+
+    def thaw(self) -> None:
+        """The model has written to a weight, so none is taken for constant any more."""
+        if self._is_frozen:
+            self._is_frozen, self._schedules, self._expected = False, {}, {}
+
+    def start(
+        self, opening: Sequence[Entry], values: Sequence[Any], device: torch.device
+    ) -> Run | None:
+        """Start what the last record that opened so went on to.
+
+        A GPU then works while Python finds out whether this record is the same.
+        """
+        compiled = self._expected.get((tuple(opening), _form(device)))
+        if (
+            compiled is None
+            or [each.data_ptr() for each in compiled.residents] != compiled.addresses
+        ):
+            return None
+        rows = {value: len(values[compiled.piece.entries[value]]) for value in compiled.input_grids}
+        plan = compiled.fitting(rows)
+        return Run(compiled, self._arenas, values) if self._arenas.can_replay(plan) else None
+
+    def run(
+        self,
+        record: Sequence[Entry],
+        opening: int,
+        values: list[Any],
+        wanted: Sequence[int],
+        updates: Sequence[Update],
+        device: torch.device,
+        started: list[Run],
+    ) -> None:
+        """Put the ``wanted`` features into ``values``. It takes the run out of ``started``."""
+        form, tracked = _form(device), tuple(update.number for update in updates)
+        key = tuple(record), tuple(wanted), tracked, form
+        schedule = self._schedules.pop(key, None)
+        if schedule is None:
+            schedule = [self._prepared(p, values, device) for p in split(record, wanted, tracked)]
+        self._schedules[key] = schedule
+        if len(self._schedules) > _MOST_RECORDS:
+            self._expected.clear()
+            del self._schedules[next(iter(self._schedules))]
+
+        if not (started and schedule and started[0].compiled is schedule[0]):
+            started.clear()
+            self._expected.pop((key[0][:opening], form), None)
+            if schedule and _can_start(schedule[0], opening):
+                self._expected[key[0][:opening], form] = schedule[0]  # type: ignore[assignment]
+        for piece in schedule:
+            if isinstance(piece, Piece):
+                _commit(updates, _interpret(piece, values))
+            else:
+                self._execute(piece, values, updates, started)
+
+    def _prepared(
+        self, piece: Piece, values: Sequence[Any], device: torch.device
+    ) -> Piece | Compiled:
+        backend, types = backends.backend_for(device), piece.program.types
+        steps = [s for s in piece.program.steps if types[s.outputs[0]].kind is Kind.FEATURES]
+        dtypes = {types[step.outputs[0]].dtype for step in steps}
+        if not isinstance(backend, Native) or len(steps) < LEAST_STEPS:
+            return piece
+        if any(backend.fused_norm(torch.empty(0, dtype=dtype)) is None for dtype in dtypes):
+            return piece
+        for dtype in dtypes:
+            backend.settings(dtype)  # which refuses a type that the device lacks
+        settings = backend.settings(torch.float32)
+        return Compiled(piece, values, backend, settings, self._is_frozen, self._max_voxels)
+
+    def _execute(
+        self, compiled: Compiled, values: list[Any], updates: Sequence[Update], started: list[Run]
+    ) -> None:
+        run = started.pop() if started else Run(compiled, self._arenas, values)
+        while not run.fits():
+            outgrown = run.plan
+            del run  # which frees its arena
+            run = Run(compiled, self._arenas, values, outgrown)
+        entries = compiled.piece.entries
+        for value, result in zip(compiled.results, run.finish(values), strict=True):
+            values[entries[value]] = result
+        found = run.bound.statistics
+        if found and min(run.rows.values()) < 2:
+            grids = {n: compiled.types[v].grid for v, n in entries.items() if n in found}
+            found = {number: each for number, each in found.items() if run.rows[grids[number]] > 1}
+        _commit(updates, found)
+
+
+def _form(device: torch.device) -> Any:
+    """All that a plan is fixed to, besides its program."""
+    backend = backends.backend_for(device)
+    if not isinstance(backend, Native):
+        return backend
+    return backend, backend.settings(torch.float32), device.type == "cpu" and backend.stream()
+
+
+def _can_start(piece: Piece | Compiled, opening: int) -> bool:
+    """Whether all that it reads is known by then. A CPU could not work beside Python."""
+    if isinstance(piece, Piece) or piece.backend.name != "cuda":
+        return False
+    inputs = *piece.input_grids, *piece.input_features, *piece.staged
+    return all(piece.piece.entries[value] < opening for value in inputs)
+
+
+def _interpret(piece: Piece, values: list[Any]) -> dict[int, Any]:
+    """The executor's twin in Python. Returns the statistics of the batch norms that had any."""
+    program = piece.program
+    known: dict[int, Any] = {value: values[piece.entries[value]] for value in program.inputs}
+    last_reader = {value: step for step in program.steps for value in step.inputs}
+    found, norms = {}, {value: number for number, value in piece.statistics.items()}
+    for step in program.steps:
+        with torch.set_grad_enabled(program.types[step.outputs[0]].needs_gradient):
+            result = step.operation.run(*map(known.get, step.inputs))
+        if isinstance(result, tuple):
+            result, statistics = result
+            if step.outputs[1] in norms and len(result) > 1:
+                found[norms[step.outputs[1]]] = statistics
+        known[step.outputs[0]] = result
+        for value in step.inputs:
+            if value != ABSENT and last_reader[value] is step and value not in program.outputs:
+                known.pop(value, None)
+    for value in program.outputs:
+        if value not in norms:
+            values[piece.entries[value]] = known[value]
+    return found
+
+
+def _commit(updates: Sequence[Update], found: Mapping[int, Sequence[Tensor]]) -> None:
+    """Add each norm's mean and variance to its running ones, with few kernels for all."""
+    running: list[Tensor] = []
+    batch: list[Tensor] = []
+    shares: list[float] = []
+    counters: list[Tensor] = []
+    slow: list[Any] = []
+    seen = set()
+    for number, norm, tracking in updates:
+        if (statistics := found.get(number)) is None:
+            continue
+        (batches, momentum), is_first = tracking, id(norm.mean) not in seen
+        seen.add(id(norm.mean))
+        if is_first and momentum is not None and norm.mean.dtype is statistics[0].dtype:
+            running += norm.mean, norm.var
+            batch += statistics
+            shares += momentum, momentum
+            counters += () if batches is None else (batches,)
+        else:
+            slow.append((norm, tracking, *statistics, norm.mean.new_ones((), dtype=torch.bool)))
+    if running:
+        torch_internals.lerp_each(running, batch, shares)
+    if counters:
+        torch_internals.add_each(counters, 1)
+    for arguments in slow:
+        track(*arguments)

@@ -1,0 +1,349 @@
+"""The recorder. It follows operations, whichever layer calls them."""
+
+from __future__ import annotations
+
+import contextvars
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparseconv.backends import torch_internals as internals
+from sparseconv.backends._options import chosen
+from sparseconv.backends.checks import FLOATS
+from sparseconv.backends.contract import Norm, Tracking
+from sparseconv.functional.recording import Operand
+from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.layer import Geometry
+from sparseconv.geometry.window import Window
+from sparseconv.program import operations as ops
+from sparseconv.program.compiled import Run
+from sparseconv.program.pending import Pending, Proxy
+from sparseconv.program.pieces import Entry
+from sparseconv.program.program import ABSENT, Kind
+from sparseconv.program.runner import Runner, Update
+from sparseconv.program.weights import Weights
+
+_GRID, _MAP, _FEATURES, _ARRAY = Kind
+_NO_NORM = (ABSENT,) * 4
+_ROW_BY_ROW = [Geometry(Window.box((1,) * dims, (1,) * dims), (1,) * dims) for dims in range(8)]
+
+
+class Tape:
+    """The steps that one call of a model has recorded and not yet run.
+
+    Each method that records returns None where it cannot, and the operation then runs at once.
+    """
+
+    def __init__(self, runner: Runner, weights: Weights, dtype: torch.dtype | None) -> None:
+        self._runner, self._weights, self.dtype = runner, weights, dtype
+        self._device = weights.device
+        self._gpu = self._device.index if self._device.type == "cuda" else None
+        self.is_paused = True
+        self._clear()
+
+    def begin(self, keys: Any) -> None:
+        """Steps will run in the state that the thread has now, and with the dispatch ``keys``."""
+        self._state, self._has_gradients = self._look_around(), torch.is_grad_enabled()
+        self._keys, self._context = keys, contextvars.copy_context()
+        self._is_inference = torch.is_inference_mode_enabled()
+        self.is_paused = False
+
+    def _clear(self) -> None:
+        self._entries: list[Entry] = []
+        self._values: list[Any] = []  # for each entry, its grid or its input tensor, or None
+        self._numbers: dict[Any, int] = {}  # of grids, maps and input tensors
+        self._pending: list[weakref.ref[Pending]] = []
+        self._updates: list[Update] = []
+        self._opening = 0  # the number of entries up to the first step
+        self._started: list[Run] = []
+        self._residents: list[tuple[Tensor, int]] = []
+        self.read: set[int] = set()  # the storage of every input but resident weights
+        self.guarded: set[int] = set()  # that of running statistics, which nothing else may touch
+
+    def _look_around(self) -> tuple[Any, ...]:
+        return (
+            internals.count_dispatch_modes(),
+            internals.saved_tensor_hooks(True),
+            internals.is_transforming(),
+            chosen(),
+            self._gpu is not None
+            and (internals.current_stream(self._gpu), internals.allows_tf32()),
+        )
+
+    def is_open(self) -> bool:
+        """Whether a step could be recorded now. If not, nothing is left pending either.
+
+        It cannot inside a checkpoint, on another stream or under other options, for example.
+        """
+        if self.is_paused:
+            return False
+        is_usual = self._look_around() == self._state
+        if not is_usual or torch.is_grad_enabled() is not self._has_gradients:
+            self.flush()
+            self._has_gradients = torch.is_grad_enabled()
+        return is_usual
+
+    # Values
+
+    def _add(self, entry: Entry, value: Any = None) -> int:
+        self._entries.append(entry)
+        self._values.append(value)
+        return len(self._values) - 1
+
+    def _grid(self, grid: Grid) -> int:
+        store = grid._store
+        number = self._numbers.get(store)
+        if number is None:
+            if store.sites is not None:
+                store.check_unwritten(store.sites)
+            made: tuple[Any, ...] = None, None, ()
+            if grid._origin is not None:
+                source, rule = grid._origin
+                made = ops.Derive, (rule, grid._stride), (self._grid(source),)
+            entry: Any = *made, _GRID, torch.int32, len(grid._stride) + 1, ABSENT, False
+            number = self._numbers[store] = self._add(entry, grid)
+        return number
+
+    def _map(self, window: Window, inputs: Grid, outputs: Grid, transposed: bool) -> int:
+        key = window, inputs._store, outputs._store, transposed
+        number = self._numbers.get(key)
+        if number is None:
+            grids = self._grid(inputs), self._grid(outputs)
+            symmetric = grids[0] == grids[1] and window.symmetric
+            made: tuple[Any, ...] = ops.Map, (window, inputs._stride, symmetric), grids
+            if transposed:
+                made = ops.Transpose, (symmetric,), (self._map(window, outputs, inputs, False),)
+            entry: Any = *made, _MAP, torch.int32, window.volume, grids[1], False
+            number = self._numbers[key] = self._add(entry)
+        return number
+
+    def _array(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return ABSENT
+        number = self._numbers.get(id(tensor))
+        if number is None:
+            needs_gradient = self._has_gradients and tensor.requires_grad
+            address = self._weights.addresses.get(id(tensor))
+            if address is not None and address == tensor.data_ptr() and tensor.is_contiguous():
+                self._residents.append((tensor, address))
+            else:
+                address = None
+                self.read.add(internals.storage_of(tensor))
+            entry = None, address, (), _ARRAY, tensor.dtype, tensor.numel(), ABSENT, needs_gradient
+            number = self._numbers[id(tensor)] = self._add(entry, tensor)
+        return number
+
+    def _features(self, feats: Operand, grid: Grid) -> int:
+        if type(feats) is Pending:
+            if feats.tensor is None:
+                return feats.number
+            feats = feats.tensor
+        key = id(feats), grid._store
+        number = self._numbers.get(key)
+        if number is None:
+            self.read.add(internals.storage_of(feats))
+            needs_gradient = self._has_gradients and feats.requires_grad
+            fields = _FEATURES, feats.dtype, feats.shape[1], self._grid(grid), needs_gradient
+            number = self._numbers[key] = self._add((None, None, (), *fields), feats)
+        return number
+
+    def _step(
+        self,
+        kind: type[ops.Operation],
+        arguments: tuple[Any, ...],
+        inputs: tuple[int, ...],
+        dtype: torch.dtype,
+        channels: int,
+        grid: Grid,
+        into: Pending | None = None,
+    ) -> Pending:
+        """``into`` is the operand that an operation in place overwrites."""
+        entries, needs_gradient = self._entries, False
+        if self._has_gradients:
+            needs_gradient = any(entries[value][-1] for value in inputs if value != ABSENT)
+        fields = _FEATURES, dtype, channels, self._grid(grid), needs_gradient
+        number = self._add((kind, arguments, inputs, *fields))
+        if into is None:
+            into = Pending(self, grid, dtype, channels, self._device)
+            self._pending.append(weakref.ref(into))
+        into.number, into.requires_grad = number, needs_gradient
+        if not self._opening:
+            self._opening = number + 1
+            if self._gpu is not None:
+                self._undisturbed(self._start)
+        return into
+
+    def _takes(self, feats: Operand, *weights: Tensor | None) -> bool:
+        """Whether these are plain tensors, or this tape's own features."""
+        for weight in weights:
+            if weight is not None and type(weight) not in _PLAIN:
+                return False
+        if type(feats) is Pending:
+            if feats.tensor is not None or feats.tape is self:
+                return True
+            feats = feats.computed()
+        is_plain = type(feats) in _PLAIN and feats.device == self._device
+        return is_plain and feats.dtype in FLOATS and feats.shape[1] > 0
+
+    # Operations
+
+    def convolve(
+        self,
+        feats: Operand,
+        weight: Tensor,
+        bias: Tensor | None,
+        geometry: Geometry,
+        inputs: Grid,
+        outputs: Grid,
+        groups: int,
+        out_first: bool,
+    ) -> Pending | None:
+        if not self._takes(feats, weight, bias):
+            return None
+        window = geometry.window
+        kmap = self._map(window, inputs, outputs, geometry.transposed)
+        operands = (
+            self._features(feats, inputs),
+            ABSENT,
+            ABSENT,
+            self._array(weight),
+            self._array(bias),
+        )
+        channels = weight.numel() * groups // (self._entries[kmap][5] * feats.shape[1])
+        values = kmap, *operands, *_NO_NORM
+        return self._step(ops.Convolve, (groups, out_first), values, feats.dtype, channels, outputs)
+
+    def linear(
+        self, feats: Pending, weight: Tensor, bias: Tensor | None, out_first: bool
+    ) -> Pending | None:
+        grid = feats.grid
+        geometry = _ROW_BY_ROW[len(grid._stride)]
+        return self.convolve(feats, weight, bias, geometry, grid, grid, 1, out_first)
+
+    def pool(
+        self, feats: Operand, reduce: str, geometry: Geometry | None, inputs: Grid, outputs: Grid
+    ) -> Pending | None:
+        """With no ``geometry``, over whole samples."""
+        if not self._takes(feats) or (geometry is None and not outputs.batch_size):
+            return None
+        if geometry is None:
+            over, arguments = self._grid(inputs), (reduce, outputs.batch_size)
+        else:
+            over, arguments = (
+                self._map(geometry.window, inputs, outputs, geometry.transposed),
+                (reduce, 0),
+            )
+        values = over, self._features(feats, inputs)
+        return self._step(ops.Pool, arguments, values, feats.dtype, feats.shape[1], outputs)
+
+    def normalise(self, feats: Pending, norm: Norm, tracking: Tracking | None) -> Pending | None:
+        mean, var, weight, bias, eps = norm
+        if not self._takes(feats, mean, var, weight, bias):
+            return None
+        if mean is not None:
+            storage = self._weights.storage_of(mean)
+            if storage in self.guarded and (tracking is None) == any(
+                update.norm.mean is mean for update in self._updates
+            ):
+                return None  # one step would read the statistics that another has yet to change
+            self.guarded.add(storage)
+            self.guarded.add(self._weights.storage_of(var))
+        known = (self._array(mean), self._array(var)) if tracking is None else (ABSENT, ABSENT)
+        values = feats.number, ABSENT, *known, self._array(weight), self._array(bias)
+        out = self._step(ops.Normalise, (eps,), values, feats.dtype, feats.shape[1], feats.grid)
+        if tracking is not None and mean is not None:
+            self._updates.append(Update(out.number, norm, tracking))
+            if tracking.batches is not None:
+                self.guarded.add(self._weights.storage_of(tracking.batches))
+        return out
+
+    def activate(self, feats: Pending, function: str, slope: float, in_place: bool) -> Pending:
+        form = feats.dtype, feats.shape[1], feats.grid, feats if in_place else None
+        return self._step(ops.Activate, (function, slope), (feats.number, ABSENT), *form)
+
+    def convert(self, feats: Pending, dtype: torch.dtype) -> Pending:
+        return self._step(
+            ops.Columns, (0, dtype), (feats.number,), dtype, feats.shape[1], feats.grid
+        )
+
+    def add(self, left: Operand, right: Operand, in_place: bool) -> Pending | None:
+        if in_place and left.dtype is not right.dtype:
+            return None
+        if (found := self._on_one_grid((left, right))) is None:
+            return None
+        values, dtype, grid = found
+        into = left if in_place else None
+        return self._step(ops.Activate, ("none", 0.0), values, dtype, left.shape[1], grid, into)
+
+    def cat(self, parts: Sequence[Operand]) -> Pending | None:
+        if (found := self._on_one_grid(parts)) is None:
+            return None
+        values, dtype, grid = found
+        return self._step(ops.Cat, (), values, dtype, sum(part.shape[1] for part in parts), grid)
+
+    def _on_one_grid(self, parts: Sequence[Operand]) -> tuple[tuple[int, ...], Any, Grid] | None:
+        """The values of matrices with the same rows, in the type that torch promotes them to."""
+        parts = [part.as_operand() if isinstance(part, Pending | Proxy) else part for part in parts]
+        first = next(part for part in parts if type(part) is Pending and part.tape is self)
+        grid, dtype = first.grid, first.dtype
+        for part in parts:
+            if type(part) is Pending:
+                fits = part.grid._store is grid._store and part.tape is self
+            else:
+                fits = part.ndim == 2 and self._takes(part) and len(part) == len(grid)
+            if not fits:
+                return None
+            dtype = dtype if part.dtype is dtype else torch.promote_types(dtype, part.dtype)
+        parts = [part if part.dtype is dtype else part.to(dtype) for part in parts]
+        return tuple([self._features(part, grid) for part in parts]), dtype, grid
+
+    # Running
+
+    def flush(self) -> None:
+        """Compute all features that are still referred to, and update the running statistics."""
+        if self._opening and not self.is_paused:
+            try:
+                self._undisturbed(self._run)
+            finally:
+                self._clear()
+
+    def _start(self) -> None:
+        if run := self._runner.start(self._entries, self._values, self._device):
+            self._started.append(run)
+
+    def _run(self) -> None:
+        if any(tensor.data_ptr() != address for tensor, address in self._residents):
+            raise RuntimeError(
+                "an optimised model's forward replaced the memory of a weight after a layer had "
+                "used it, and before that layer had run"
+            )
+        alive = [each for reference in self._pending if (each := reference()) is not None]
+        alive.sort(key=lambda each: each.number)
+        wanted = [each.number for each in alive]
+        record = self._entries, self._opening, self._values
+        self._runner.run(*record, wanted, self._updates, self._device, self._started)
+        for each in alive:
+            each.resolve(self._values[each.number])
+
+    def _undisturbed(self, work: Any) -> None:
+        """Do ``work`` as if nothing had happened to the thread since `begin`."""
+        self.is_paused = True
+        try:
+            with ExitStack() as stack:
+                if self._is_inference or torch.is_inference_mode_enabled():
+                    # What is kept from call to call must also serve those outside that mode.
+                    stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(internals.dispatching_as(self._keys))
+                stack.enter_context(torch.no_grad())
+                if self._gpu is not None and self._look_around()[-1] != self._state[-1]:
+                    stack.enter_context(internals.cuda_state(*self._state[-1]))
+                self._context.run(work)
+        finally:
+            self.is_paused = False
+
+
+_PLAIN = Tensor, torch.nn.Parameter

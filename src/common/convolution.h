@@ -1,0 +1,57 @@
+// The unit: a convolution with its epilogue, in any groups and types, and its weight gradient.
+// Eager calls and programs both end here. sparseconv/backends/contract.py defines the results.
+#pragma once
+
+#include "common/context.h"
+
+namespace sparseconv {
+
+// What a GPU derives from a kernel map, once for all the layers that use it: sorted tiles of
+// output rows, or a list of pairs for each offset.
+enum class View : int { kNone, kTiles, kPairs };
+
+struct Map {
+  Links links;
+  Bytes tiles, pairs;
+
+  Bytes& operator[](View view) { return view == View::kTiles ? tiles : pairs; }
+};
+
+struct Convolution {
+  Matrix feats, more;  // side by side they are the input; `more` may have no columns
+  Weights weight;
+  Map map;
+  Epilogue epilogue;
+  Matrix out;
+};
+
+// Kernels read the weights, bias and norm in a packed form, which a call takes from `memory`.
+// Packing and running may be separate calls, so that constant weights are packed once.
+struct Packing {
+  Arena& memory;
+  bool packs, runs;
+};
+
+View view_for(const Convolution& convolution, Settings settings);
+void convolve(Convolution convolution, Packing packing, Context& context);
+
+// `out` is the gradient of the weights, with the offsets mirrored if the map's are.
+View view_for_gradient(Weights out);
+void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context);
+
+// Each of cpu/ and cuda/ implements the rest.
+
+size_t view_bytes(Links links, View view);
+void make_view(Links links, View view, Bytes buffer, Context& context);
+
+// The functions above, for one group. Row k of `out` goes with row k of the table.
+namespace ungrouped {
+
+View view_for(const Convolution& convolution, Settings settings);
+bool reads_two_parts(const Convolution& convolution, Settings settings);
+void convolve(Convolution convolution, Packing packing, Context& context);
+View view_for_gradient(Weights out);
+void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context);
+
+}  // namespace ungrouped
+}  // namespace sparseconv

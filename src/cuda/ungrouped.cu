@@ -1,0 +1,119 @@
+// Chooses a convolution's algorithm, and gives its kernels rows of whole 16-byte chunks.
+#include <string>
+
+#include "common/elementwise.h"
+#include "cuda/declarations.h"
+
+namespace sparseconv {
+namespace {
+
+// Sorting a map's rows pays for itself from about this many multiply-adds, counting empty ones.
+constexpr double kWorthSorting = 0x1p34;
+// Pair lists take 8 bytes for each row and offset, so a large kernel's are made a few at a time.
+constexpr int kMostListed = 32;
+// A kernel too large to sort multiplies every absent neighbour. Past this many weights an offset,
+// gather-GEMM-scatter is faster.
+constexpr int64_t kWidestUnsorted = 256 * 256;
+
+int chunk_of(DType dtype) { return 16 / size_of(dtype); }
+
+Matrix in_chunks(Matrix matrix, Context& context) {
+  return padded(matrix, chunk_of(matrix.dtype), matrix.dtype, context);
+}
+
+bool is_implicit(const Convolution& c, Settings settings) {
+  const DType dtype = c.feats.dtype;
+  const bool possible =
+      settings.target >= 80 && (size_of(dtype) == 2 || (dtype == DType::kFloat32 && settings.tf32));
+  if (settings.algorithm == Algorithm::kImplicitGemm && !possible) {
+    constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64"};
+    throw std::invalid_argument(
+        "the implicit GEMM needs float16, bfloat16 or TF32 on an Ampere or later GPU; got " +
+        std::string(kNames[int(dtype)]) + " on sm_" + std::to_string(settings.target));
+  }
+  if (settings.algorithm != Algorithm::kAuto) return settings.algorithm == Algorithm::kImplicitGemm;
+  return possible && (c.weight.offsets <= kMaxSortedOffsets ||
+                      int64_t(c.weight.in) * c.weight.out <= kWidestUnsorted);
+}
+
+void run_implicit(Convolution c, Packing packing, Context& context) {
+  if (!packing.runs) return implicit_gemm(c, packing, context);
+  const DType dtype = c.out.dtype;
+  c.feats = in_chunks(c.feats, context);
+  if (Floats& residual = c.epilogue.residual; residual.data)
+    residual = padded({residual, c.out.rows, c.out.cols, c.out.count}, 8, dtype, context);
+  const Result out(c.out, 8, dtype, context);
+  c.out = out;
+  implicit_gemm(c, packing, context);
+  out.finish(context);
+}
+
+void run_scattered(const Convolution& c, Packing packing, Context& context) {
+  const DType dtype = c.feats.dtype;
+  const int in = round_up(c.weight.in, chunk_of(dtype));
+  const int out = round_up(c.weight.out, chunk_of(dtype));
+  const Matrix weight = packing.memory.matrix({nullptr, c.weight.offsets * in}, out, dtype);
+  if (packing.packs) weights_to_matrix(c.weight, in, 1, weight, context);
+  if (!packing.runs) return;
+  const Matrix feats = in_chunks(c.feats, context);
+  const Result sums(c.out, chunk_of(dtype), accumulator(dtype), context);
+  gather_gemm_scatter(feats, weight, c.map.links, c.map.pairs, sums, context);
+  finish_sums(sums, 1, c.epilogue, c.out, context);
+}
+
+}  // namespace
+
+size_t view_bytes(Links links, View view) {
+  return view == View::kTiles ? tiles_bytes(links) : pairs_bytes(links);
+}
+
+void make_view(Links links, View view, Bytes buffer, Context& context) {
+  if (view == View::kTiles) return sort_tiles(links, buffer, context);
+  if (!context.is_dry) list_pairs(links, buffer, context.stream);
+}
+
+namespace ungrouped {
+
+View view_for(const Convolution& c, Settings settings) {
+  if (!is_implicit(c, settings)) return View::kPairs;
+  const auto [offsets, rows] = std::pair(c.weight.offsets, c.map.links.rows.capacity);
+  if (!rows || offsets == 1 || offsets > kMaxSortedOffsets) return View::kNone;
+  // Where each offset fills whole MMAs, skipping one changes no bit. Only then may the choice
+  // depend on the number of rows.
+  const bool optional = offsets <= 8 && c.weight.in * size_of(c.feats.dtype) % 32 == 0;
+  const bool pays = double(rows) * offsets * c.weight.in * c.weight.out >= kWorthSorting;
+  return !optional || pays ? View::kTiles : View::kNone;
+}
+
+bool reads_two_parts(const Convolution& c, Settings settings) {
+  const DType dtype = c.feats.dtype;
+  return is_implicit(c, settings) && suits(c.feats, chunk_of(dtype), dtype) &&
+         suits(c.more, chunk_of(dtype), dtype);
+}
+
+void convolve(Convolution c, Packing packing, Context& context) {
+  if (is_implicit(c, context.settings)) return run_implicit(c, packing, context);
+  run_scattered(c, packing, context);
+}
+
+View view_for_gradient(Weights out) {
+  return out.offsets <= kMostListed ? View::kPairs : View::kNone;
+}
+
+void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context) {
+  feats = in_chunks(feats, context), grad = in_chunks(grad, context);
+  if (out.offsets <= kMostListed)
+    return multiply_pairs(feats, grad, map.links, map.pairs, out, context);
+  for (int first = 0; first < out.offsets; first += kMostListed) {
+    const Arena::Scope scope(context);
+    Links some = map.links;
+    some.table += int64_t(first) * some.rows.capacity;
+    some.offsets = std::min(out.offsets - first, kMostListed);
+    const Bytes pairs = context.bytes(pairs_bytes(some));
+    make_view(some, View::kPairs, pairs, context);
+    multiply_pairs(feats, grad, some, pairs, out.some_offsets(first, some.offsets), context);
+  }
+}
+
+}  // namespace ungrouped
+}  // namespace sparseconv

@@ -1,0 +1,71 @@
+// Turns steps into tasks. Each operation has one function here, and a line in lower.cpp's table.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace sparseconv::runtime {
+
+class Builder {
+ public:
+  using Work = std::function<void(Frame&, Context&)>;
+
+  Builder(Plan& plan, Stream stream) : plan(plan), stream_(stream) {}
+
+  // Runs `work` dry, which shows the buffers that it uses and the scratch memory that it needs.
+  void add(Lane lane, Work work);
+  // The same, for work that is done once and fills constants.
+  void prepare(Work work);
+
+  int buffer(size_t bytes, Home home = Home::kArena);
+  Context dry() const { return Context(stream_, plan.settings); }
+  const Type& type(int value) const { return plan.program.types.at(value); }
+  bool is_constant(int value) const;
+
+  // Lowers the step that makes a grid or a map, unless that has been done. They are made at their
+  // first use, so that one that only the backward pass reads takes no memory before it.
+  void require(int value);
+
+  // These give a buffer, and the first time also add the task that fills it.
+  int hash_table(int grid, Lane lane);
+  int view(int map, View view);
+  int offsets(const std::vector<int64_t>& offsets);
+
+  // A map and all that derives from it are made in one lane.
+  Lane lane_of(int table);
+
+  void lower(const Step& step);
+
+  Plan& plan;
+  int stage = 0;
+  std::map<int, const Step*> postponed;  // by the value that it makes
+
+ private:
+  Task task(Lane lane, Work work, Home scratch);
+
+  Stream stream_;
+  std::map<int, int> hash_tables_;
+  std::map<std::pair<int, View>, int> views_;
+  std::map<std::vector<int64_t>, int> offsets_;
+  std::map<int, Lane> lanes_;
+};
+
+void lower_cells(Builder&, const Step&);
+void lower_reach(Builder&, const Step&);
+void lower_origins(Builder&, const Step&);
+void lower_map(Builder&, const Step&);
+void lower_transpose(Builder&, const Step&);
+
+void lower_convolve(Builder&, const Step&);
+void lower_weight_gradient(Builder&, const Step&);
+void lower_norm(Builder&, const Step&);
+void lower_norm_backward(Builder&, const Step&);
+void lower_sum_rows(Builder&, const Step&);
+void lower_activate(Builder&, const Step&);
+void lower_activate_backward(Builder&, const Step&);
+void lower_cat(Builder&, const Step&);
+void lower_columns(Builder&, const Step&);
+void lower_add_arrays(Builder&, const Step&);
+void lower_pool(Builder&, const Step&);
+void lower_pool_backward(Builder&, const Step&);
+
+}  // namespace sparseconv::runtime
