@@ -21,7 +21,7 @@ from pathlib import Path
 
 from sparseconv.datasets import LabelledFiles
 from sparseconv.segmentation import load
-from sparseconv.segmentation.report.metrics import evaluate
+from sparseconv.segmentation.report.evaluation import evaluate
 
 
 def train(data: Path, flags: list[str], run: Path, seed: int) -> float:
@@ -51,8 +51,8 @@ def main() -> None:
             last = json.loads((run / "log.json").read_text())[-1]
             print(f"{run.name}: {seconds:.0f} s, {last['step']} steps in {last['seconds']:.0f} s")
             for data in args.test:
-                scores = evaluate(load(run), scenes[data])
-                latest = evaluate(load(run / "last.safetensors"), scenes[data]).miou
+                scores = evaluate(load(run), scenes[data]).scores
+                latest = evaluate(load(run / "last.safetensors"), scenes[data]).scores.miou
                 results[data].append(scores.miou)
                 ious = ", ".join(f"{name} {iou:.1f}" for name, iou in scores.iou.items())
                 print(f"  {data}: {scores.miou:.1f} ({ious}); last model {latest:.1f}", flush=True)

@@ -42,11 +42,20 @@ def add_overwrite(parser: argparse.ArgumentParser, about: str) -> None:
     parser.add_argument("--overwrite", action="store_true", help=about)
 
 
-def add_data(parser: argparse.ArgumentParser, usual_split: str) -> None:
+def add_html(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--html",
+        type=path,
+        metavar="FILE",
+        help="also write one page with the scores, curves and pictures of the errors",
+    )
+
+
+def add_data(parser: argparse.ArgumentParser, usual_split: str, nargs: str = "+") -> None:
     parser.add_argument(
         "data",
         type=path,
-        nargs="+",
+        nargs=nargs,
         metavar="DATA",
         help="labelled scans, folders of them, or the root of SemanticKITTI, ScanNet or S3DIS",
     )
@@ -152,6 +161,16 @@ def count(text: str) -> int:
     if whole_number(text) == 0:
         raise argparse.ArgumentTypeError("expected at least 1, got 0")
     return int(text)
+
+
+def line(text: str) -> list[float]:
+    try:
+        values = [float(entry) for entry in text.split(",")]
+    except ValueError:
+        values = []
+    if len(values) != 4 or not all(abs(value) < 1e30 for value in values):
+        raise argparse.ArgumentTypeError(f"expected four numbers, X1,Y1,X2,Y2, got {text!r}")
+    return values
 
 
 def share(text: str) -> float:

@@ -9,6 +9,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from sparseconv.io.units import ASSUMING_METRES
+from sparseconv.segmentation.report.tables import printable
 
 
 class ConsoleHandler(logging.Handler):
@@ -37,8 +38,6 @@ def print_error(message: str) -> None:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    # File and field names may hold line breaks and terminal controls.
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     # In one piece, or the lines of processes that share a stream would run into each other.
-    tqdm.write(f"{line}\n", stream, end="")
+    tqdm.write(f"{printable(text)}\n", stream, end="")
     stream.flush()

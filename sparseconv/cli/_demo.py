@@ -21,8 +21,10 @@ from sparseconv.segmentation.labelling.one_file import label_file
 from sparseconv.segmentation.labelling.settings import Settings
 from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.file import MODEL_NAME
+from sparseconv.segmentation.report.colouring import class_color
 from sparseconv.segmentation.report.metrics import Scores, confusion
-from sparseconv.segmentation.report.picture import class_color, save_picture
+from sparseconv.segmentation.report.picture import save_picture
+from sparseconv.segmentation.report.tables import summary
 from sparseconv.segmentation.training.loop import Budget
 from sparseconv.segmentation.training.recipe import Recipe
 from sparseconv.segmentation.training.run_folder import RunFolder
@@ -76,8 +78,8 @@ def run(args: argparse.Namespace) -> int:
     settings = Settings(conventions=Conventions(units="m", up="z"))
     label_file(load(model, device), truth, labelled, settings, writing=writing(labelled))
     labels = read(labelled).attributes["classification"]
-    scores = Scores.of(confusion(street.codes, labels, classes), classes)
-    print(f"\n{scores}\n")
+    scores = Scores(confusion(street.codes, labels, classes), classes)
+    print(f"\n{summary(scores)}\n")
 
     palette = [class_color(name, index) for index, name in enumerate(classes)]
     panels = {

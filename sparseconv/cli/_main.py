@@ -52,11 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _joined_axes(words: Sequence[str]) -> list[str]:
-    """argparse would take the value of ``--up -y`` for a flag."""
+def _joined_values(words: Sequence[str]) -> list[str]:
+    """argparse would take the values in ``--up -y`` and ``--section -5,0,5,0`` for flags."""
     joined: list[str] = []
     for word in words:
-        if joined[-1:] == ["--up"] and word in UP_AXES:
+        flag = joined[-1] if joined else None
+        if (flag == "--up" and word in UP_AXES) or (flag == "--section" and "," in word):
             joined[-1] += f"={word}"
         else:
             joined.append(word)
@@ -79,7 +80,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 for a failure, or 2 for wrong usage."""
     try:
-        args = _parser().parse_args(_joined_axes(sys.argv[1:] if argv is None else argv))
+        args = _parser().parse_args(_joined_values(sys.argv[1:] if argv is None else argv))
     except SystemExit as stop:
         return int(stop.code or 0)
     logger, handler = logging.getLogger("sparseconv"), ConsoleHandler()

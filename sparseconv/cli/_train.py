@@ -15,11 +15,14 @@ from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS
 from sparseconv.segmentation.distributed import World, process_group
 from sparseconv.segmentation.model.features import BUILT_IN
+from sparseconv.segmentation.model.file import model_path
+from sparseconv.segmentation.report.tables import summary
 from sparseconv.segmentation.training.run_folder import RunFolder
 from sparseconv.segmentation.training.train import Options, train
 
 from . import _arguments as arguments
 from ._console import say
+from ._outputs import HTML, check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +80,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", action="store_true", help="go on from RUN's checkpoint, with the same options"
     )
+    arguments.add_html(parser)
+    arguments.add_overwrite(parser, "let --html replace a file that is not an earlier page")
     arguments.add_shared(
         parser,
         label_field=DEFAULT_LABEL_FIELD,
@@ -99,13 +104,22 @@ def _train(args: argparse.Namespace, world: World, device: torch.device) -> None
     reading = arguments.reading(args, args.label_field)
     scenes = Collection(args.data, args.split, "train", **reading)
     validation = Collection(args.val or [], None, "val", **reading)
+    if args.html:
+        if folder.owns(args.html):
+            raise InputError(f"{args.html} is the run's own; choose another name for --html")
+        inputs = [*scenes.paths, *validation.paths, *([model_path(args.init)] if args.init else [])]
+        world.run_on_main(lambda: check_output(args.html, HTML, inputs, args.overwrite))
     classes = args.classes or scenes.standard_classes()
     las_codes = not classes and scenes.has_las_codes()
     chosen: dict[str, Any] = {**vars(args), "classes": classes, "las_codes": las_codes}
     chosen["conventions"] = arguments.conventions(args)
     options = Options(**{field.name: chosen[field.name] for field in fields(Options)})
-    scores = train(scenes, folder, options, device, validation=validation, world=world)
+    scores = train(
+        scenes, folder, options, device, validation=validation, world=world, page=args.html
+    )
     if world.is_main:
         if scores:
-            print(f"\n{scores}\n")
+            print(f"\n{summary(scores)}\n")
         say(f"the model is {folder.model}")
+        if args.html:
+            say(f"the page is {args.html}")

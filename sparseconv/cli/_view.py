@@ -1,9 +1,8 @@
-"""Show a scan, coloured by label or by error, in a window or as a picture."""
+"""Show a scan, coloured by label, error or confidence, in a window or as a picture."""
 
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 import numpy as np
 
@@ -11,25 +10,37 @@ from sparseconv.datasets import Classes, SemanticKITTI
 from sparseconv.datasets._files import (
     DEFAULT_LABEL_FIELD,
     find_labels,
-    pop_codes,
     read_labelled,
-    withheld,
 )
 from sparseconv.datasets._scene import UNLABELLED
 from sparseconv.io import PointCloud
 from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.errors import InputError, MissingExtraError, naming
-from sparseconv.io.fields import find_field
+from sparseconv.io.fields import class_names
+from sparseconv.io.lengths import symbol_of
 from sparseconv.io.open3d import import_open3d
 from sparseconv.io.pieces import rows_of
+from sparseconv.io.units import declares_units, metres_per_unit
+from sparseconv.segmentation.labelling.signature import find_confidence
+from sparseconv.segmentation.model.orientation import NO_UP, upright
 from sparseconv.segmentation.report.colouring import (
     Colouring,
+    by_confidence,
     by_error,
     by_label,
     by_own_colour,
     show_window,
 )
-from sparseconv.segmentation.report.picture import frame, save_picture
+from sparseconv.segmentation.report.labelled import (
+    is_classification,
+    labels_of,
+    named_classes,
+    true_codes,
+    true_scene,
+)
+from sparseconv.segmentation.report.picture import save_picture
+from sparseconv.segmentation.report.rendering import OBLIQUE, PLAN, frame
+from sparseconv.segmentation.report.section import Section
 from sparseconv.segmentation.training.recipe import LAS_NAMES
 
 from . import _arguments as arguments
@@ -53,7 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--classes",
         type=arguments.classes,
-        help="names and their codes, as for train; codes of one class count as the same",
+        help="names and their codes, as for train; codes of one class count as the same "
+        "(default: those that the file names)",
     )
     parser.add_argument(
         "--truth",
@@ -66,11 +78,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="colour by error, against this field of --truth or else of the scan itself",
     )
+    parser.add_argument(
+        "--confidence", action="store_true", help="colour by the confidence that segment wrote"
+    )
+    direction = parser.add_mutually_exclusive_group()
+    direction.add_argument("--plan", action="store_true", help="look straight down")
+    direction.add_argument(
+        "--section",
+        type=arguments.line,
+        nargs="?",
+        const=[],
+        metavar="X1,Y1,X2,Y2",
+        help="show an upright slice between two points (default: through the middle)",
+    )
+    parser.add_argument(
+        "--thickness",
+        type=arguments.positive,
+        metavar="LENGTH",
+        help="of the section, in the file's units (default: a fiftieth of its length)",
+    )
+    arguments.add_up(parser, "z")
     arguments.add_overwrite(parser, "let --png replace a file that is not a picture")
     arguments.add_hints(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.confidence and (args.truth or args.truth_field):
+        raise InputError("points have one colour: give --confidence or their truth, not both")
+    if args.thickness and args.section is None:
+        raise InputError("--thickness goes with --section")
     if args.png:
         check_output(args.png, PNG, filter(None, [args.file, args.truth]), args.overwrite)
     else:
@@ -79,52 +115,85 @@ def run(args: argparse.Namespace) -> int:
         except MissingExtraError as error:
             raise MissingExtraError(f"{error} (--png works without it)") from error
     cloud = read_labelled(args.file, arguments.hints(args))
-    rows = finite_rows(cloud.xyz)
-    if not rows.any():
+    rows = np.flatnonzero(finite_rows(cloud.xyz))
+    if not len(rows):
         raise InputError(f"{args.file}: there are no finite points to show")
-    colouring, xyz = _colouring(args, cloud, rows), cloud.xyz[rows]
+    up = "z" if args.up in (None, NO_UP) else args.up
+    unit, xyz = _in_one_unit(cloud, upright(cloud.xyz[rows], up))
+    camera, title = PLAN if args.plan else OBLIQUE, args.file.name
+    if args.section is not None:
+        with naming(args.file):
+            section, place = _section(args, xyz, up)
+        camera, inside = section.camera, section.holds(xyz)
+        say(f"section {place}")
+        title, rows, xyz = f"{title}, {place}", rows[inside], xyz[inside]
+    colouring = _colouring(args, cloud, rows, up[-1])
     for name, (_, remark) in colouring.legend.items():
         say(f"{name}  {remark}".rstrip())
     if not args.png:
-        show_window(args.file.name, xyz, colouring.colors)
+        show_window(title, xyz, colouring.colors, camera)
         return 0
     with naming(args.file):
         shown, radius = frame(xyz)
     args.png.parent.mkdir(parents=True, exist_ok=True)
-    panels = {args.file.name: colouring.colors[shown]}
-    save_picture(args.png, xyz[shown], panels, colouring.legend, radius)
+    panels = {title: colouring.colors[shown]}
+    save_picture(args.png, xyz[shown], panels, colouring.legend, radius, camera, unit)
     say(f"the picture is {args.png}")
     return 0
 
 
-def _colouring(args: argparse.Namespace, cloud: PointCloud, rows: Array) -> Colouring:
-    classes: Classes | None = args.classes
+def _in_one_unit(cloud: PointCloud, xyz: Array) -> tuple[str, Array]:
+    """The horizontal unit's symbol, if the file gives one, and ``xyz`` with its heights in it."""
+    if not declares_units(cloud):
+        return "", xyz
+    factors = metres_per_unit(cloud, None, None)
+    return symbol_of(factors[0]) or "", xyz * (factors / factors[0])
+
+
+def _section(args: argparse.Namespace, xyz: Array, up: str) -> tuple[Section, str]:
+    """With words for where it lies. The user's numbers are on the two axes that are not up."""
+    level = [axis for axis in range(3) if "xyz"[axis] != up[-1]]
+    turn = upright(np.eye(3), up)[level, :2]
+    ends = np.reshape(args.section, (2, 2)) @ turn if args.section else None
+    section = Section.through(xyz, ends, args.thickness)
+    start, end = (",".join(f"{round(v, 3) + 0:.12g}" for v in at) for at in section.ends @ turn.T)
+    place = f"from {start} to {end}, {section.thickness:g} thick"
+    if not section.holds(xyz).any():
+        extent = np.quantile(xyz[:, :2] @ turn.T, [0, 1], axis=0).T
+        spans = (
+            f"{'xyz'[a]} {low:.10g} to {high:.10g}"
+            for a, (low, high) in zip(level, extent, strict=True)
+        )
+        raise InputError(f"no point lies in the section {place}; the scan has {', '.join(spans)}")
+    return section, place
+
+
+def _colouring(args: argparse.Namespace, cloud: PointCloud, rows: Array, axis: str) -> Colouring:
     field = args.label_field or DEFAULT_LABEL_FIELD
     name = find_labels(cloud.attributes, field)
-    asked = args.label_field or args.truth or args.truth_field or classes
+    if args.confidence:
+        with naming(args.file):
+            return by_confidence(find_confidence(cloud.attributes, name or field)[rows])
+    asked = args.label_field or args.truth or args.truth_field or args.classes
     # A LAS file always has a classification, which is all 0 until someone classifies it.
     if not asked and (name is None or not np.count_nonzero(cloud.attributes[name])):
         shown = rows_of(cloud, rows)
-        return by_own_colour(shown.xyz, shown.attributes)
+        return by_own_colour(shown.xyz[:, "xyz".index(axis)], axis, shown.attributes)
+    classes: Classes | None = args.classes
     if classes is None and args.file.suffix.lower() == ".bin" and name == "label":
         classes = SemanticKITTI.classes
-    labels = _codes(args.file, cloud, field)[rows]
+    labels = labels_of(args.file, cloud, field)[rows]
     if not (args.truth or args.truth_field):
-        names = LAS_NAMES if find_field([name or ""], DEFAULT_LABEL_FIELD) else {}
-        if classes:
-            names = {code: name for name, codes in classes.items() for code in codes}
+        groups = classes or class_names(cloud, name or field)
+        names = {code: name for name, codes in groups.items() for code in codes}
+        if not classes and is_classification(name or ""):
+            names |= {code: name for code, name in LAS_NAMES.items() if code not in names}
         return by_label(labels, names)
 
     other = read_labelled(args.truth, arguments.hints(args)) if args.truth else cloud
-    if len(other) != len(cloud) or not np.allclose(other.xyz[rows], cloud.xyz[rows], 0, 0.02):
-        raise InputError(f"{args.truth} does not have the points of {args.file} in the same order")
-    truth = _codes(args.truth or args.file, other, args.truth_field or DEFAULT_LABEL_FIELD)
-    truth = np.where(withheld(other.attributes, len(other)), UNLABELLED, truth)[rows]
-    if classes:
-        labels, truth = classes.indices(labels), classes.indices(truth)
-    return by_error(labels, truth)
-
-
-def _codes(path: Path, cloud: PointCloud, field: str) -> Array:
-    with naming(path):
-        return pop_codes(dict(cloud.attributes), field)
+    scene = true_scene(args.truth or args.file, other, args.truth_field or DEFAULT_LABEL_FIELD)
+    truth = np.full(len(cloud), UNLABELLED)
+    truth[finite_rows(cloud.xyz)] = true_codes(args.file, cloud.xyz, scene)
+    if classes := classes or named_classes(cloud, field):
+        return by_error(classes.indices(labels), classes.indices(truth[rows]))
+    return by_error(labels, truth[rows])

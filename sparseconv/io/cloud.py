@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .class_names import ClassNames, names_in
 from .errors import InputError
 from .intensity import IntensityScale
 from .metadata import Metadata
@@ -30,6 +31,16 @@ class Source:
         """That of the intensities in the field ``name``, if the file or its format declares it."""
         return self.metadata().intensity
 
+    def class_names(self, field: str) -> dict[str, tuple[int, ...]]:
+        """The codes of each class that the file names in ``field``."""
+        return names_in(self.metadata().remarks, field)
+
+    def with_class_names(self, names: ClassNames) -> Source:
+        """The same, with ``names`` in place of any that it has for their field."""
+        metadata = self.metadata()
+        kept = (remark for remark in metadata.remarks if not names.outdates(remark))
+        return Described(replace(metadata, remarks=(*kept, *names.remarks())))
+
     def without_points(self) -> Source:
         """The same, less anything that it keeps for each point."""
         return self
@@ -41,6 +52,16 @@ class Source:
                 if (np.array(codes).astype(current.dtype) == codes).all():
                     return current.dtype
         return np.dtype(np.int32)
+
+
+@dataclass(frozen=True)
+class Described(Source):
+    """A file of which nothing is kept but what it declares."""
+
+    declared: Metadata
+
+    def metadata(self) -> Metadata:
+        return self.declared
 
 
 class InMetres(Source):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from .class_names import ClassNames
 from .cloud import Array, PointCloud
 from .columns import COLOR
 from .intensity import DECIBELS, LINEAR, IntensityScale, says_decibels, scale_named
@@ -75,6 +77,15 @@ def _valid_values(attributes: Mapping[str, Array], name: str) -> Array:
     if invalid.shape != values.shape or not invalid.any():
         return values
     return np.where(invalid, np.nan, values)
+
+
+def class_names(cloud: PointCloud, field: str) -> dict[str, tuple[int, ...]]:
+    """The codes of each class that the cloud's file names in ``field``."""
+    return cloud._source.class_names(field)
+
+
+def with_class_names(cloud: PointCloud, names: ClassNames | None) -> PointCloud:
+    return cloud if names is None else replace(cloud, _source=cloud._source.with_class_names(names))
 
 
 def label_type(cloud: PointCloud, name: str, codes: list[int]) -> np.dtype[Any]:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from .class_names import REMARK, ClassNames
 from .crs import map_system, units_of
 from .errors import DegreesError, UnclearUnitsError
 from .intensity import DECIBELS, IntensityScale
@@ -105,7 +106,7 @@ def from_comments(comments: Iterable[str], axes: Sequence[Iterable[str]] = ()) -
             parts = [text.removeprefix("crs ")]
         elif found := _INTENSITY.fullmatch(text):
             intensity = IntensityScale(int(found[1])) if found[1] else DECIBELS
-        elif text.startswith("column "):  # the unit of another field than a coordinate
+        elif text.startswith("column ") or REMARK.fullmatch(text):  # not about the coordinates
             remarks.append(_unescaped(text))
         elif text:
             system = system or _system_in(text)
@@ -119,6 +120,12 @@ def from_comments(comments: Iterable[str], axes: Sequence[Iterable[str]] = ()) -
     vertical = [size for size in vertical if size != DEGREE]
     system = _unescaped("".join(parts)) or system
     return Metadata(system, tuple(horizontal), tuple(vertical), intensity, tuple(remarks))
+
+
+def with_names(comments: Iterable[str], names: ClassNames, prefix: str = "") -> list[str]:
+    """A header's ``comments``, each behind ``prefix``, with ``names`` for any earlier ones."""
+    kept = [c for c in comments if not names.outdates(_unescaped(c.removeprefix(prefix)))]
+    return kept + [prefix + c for c in Metadata(remarks=tuple(names.remarks())).header_comments()]
 
 
 def _in_parts(text: str) -> list[str]:

@@ -9,13 +9,14 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
+from .class_names import ClassNames
 from .cloud import Array, PointCloud, Source, is_text
 from .columns import (
     AXES,
@@ -30,7 +31,7 @@ from .columns import (
     types_of,
 )
 from .errors import InputError, UncountedPointsError, naming
-from .metadata import Metadata, from_comments
+from .metadata import Metadata, from_comments, with_names
 from .pieces import ALL, Pieces, one_piece, spans
 from .point_numbers import refuse_point_numbers
 from .rows import require_rows
@@ -56,6 +57,9 @@ class NumpySource(Source):
         words = {n: v for n, v in self.others.items() if v.dtype.kind == "U" and v.size == 1}
         comments = [f"{name} {values.item()}" for name, values in words.items()]
         return from_comments([*self.comments, *comments], axis_names(self.types))
+
+    def with_class_names(self, names: ClassNames) -> NumpySource:
+        return replace(self, comments=tuple(with_names(self.comments, names)))
 
 
 def read_npy(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:

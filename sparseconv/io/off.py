@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from .cloud import Array, PointCloud, Source
+from .cloud import Array, Described, PointCloud
 from .columns import AXES, COLOR, NORMAL, Hints, cloud_of, column_names
 from .errors import InputError
-from .metadata import Metadata, from_comments
+from .metadata import from_comments
 from .pieces import one_piece
 from .rows import count_of, filled_lines, number_rows, require_rows, triangles
 
 # The keyword is optional, and many of ModelNet40's files have no line break after it.
 _KEYWORD = re.compile(r"\s*(?:(ST)?(C)?(N)?OFF|(?=\d))(.*)")
 _COMMENT = re.compile(rb"#([^\r\n]*)")
-
-
-@dataclass(frozen=True)
-class OffSource(Source):
-    declared: Metadata
-
-    def metadata(self) -> Metadata:
-        return self.declared
 
 
 def read(path: Path, hints: Hints) -> PointCloud:
@@ -58,7 +49,7 @@ def read(path: Path, hints: Hints) -> PointCloud:
     found = column_names(one_piece(values, points), width, names if len(names) == width else None)
     faces = _triangles(lines[1 + points : 1 + points + polygons]) if polygons else None
     return cloud_of(
-        dict(zip(found, values, strict=True)), OffSource(from_comments(comments)), faces
+        dict(zip(found, values, strict=True)), Described(from_comments(comments)), faces
     )
 
 

@@ -6,12 +6,13 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from .class_names import ClassNames
 from .cloud import Array, PointCloud, Source
 from .columns import (
     Hints,
@@ -25,7 +26,7 @@ from .columns import (
 )
 from .errors import InputError, UncountedPointsError
 from .libraries import require
-from .metadata import Metadata, from_comments
+from .metadata import Metadata, from_comments, with_names
 from .pieces import Pieces, one_piece
 from .rows import (
     binary_rows,
@@ -69,6 +70,9 @@ class PcdSource(Source):
 
     def metadata(self) -> Metadata:
         return from_comments(self.comments, axis_names(self.types))
+
+    def with_class_names(self, names: ClassNames) -> PcdSource:
+        return replace(self, comments=tuple(with_names(self.comments, names)))
 
 
 def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:

@@ -9,9 +9,11 @@ from typing import Protocol
 
 import numpy as np
 
+from .class_names import ClassNames
 from .cloud import PointCloud, finite_rows
 from .columns import Hints
 from .errors import naming
+from .fields import with_class_names
 from .files import UnchangedFile
 from .formats import LAS_SUFFIXES, read_pieces, require_content, write, writing
 from .pieces import Change, Piece, Pieces, joined, rows_of, spans
@@ -28,8 +30,8 @@ class Scan(Protocol):
     def pieces(self, needed: Collection[str] | None = None) -> Iterator[Piece]:
         """One at least, though it may be empty. Attributes not ``needed`` may be left out."""
 
-    def copy(self, target: Path, change: Change) -> None:
-        """Write the whole of ``target``, or nothing."""
+    def copy(self, target: Path, change: Change, names: ClassNames | None = None) -> None:
+        """Write the whole of ``target``, or nothing. It gets ``names`` if its format holds them."""
 
 
 def open_scan(path: Path, hints: Hints, piece_points: int) -> Scan:
@@ -57,10 +59,11 @@ class _WholeScan:
             cloud = rows_of(self.head, slice(first, first + rows))
             yield Piece(cloud.xyz, cloud.attributes)
 
-    def copy(self, target: Path, change: Change) -> None:
+    def copy(self, target: Path, change: Change, names: ClassNames | None = None) -> None:
         parts = [change(index, piece.attributes) for index, piece in enumerate(self.pieces())]
         changed = {name: np.concatenate([part.pop(name) for part in parts]) for name in [*parts[0]]}
-        write(target, replace(self.head, attributes=self.head.attributes | changed))
+        head = with_class_names(self.head, names)
+        write(target, replace(head, attributes=head.attributes | changed))
 
 
 class _StreamedScan:
@@ -71,10 +74,11 @@ class _StreamedScan:
     def pieces(self, needed: Collection[str] | None = None) -> Iterator[Piece]:
         return (Piece(cloud.xyz, cloud.attributes) for cloud in self._clouds())
 
-    def copy(self, target: Path, change: Change) -> None:
+    def copy(self, target: Path, change: Change, names: ClassNames | None = None) -> None:
         def changed() -> Iterator[PointCloud]:
             for index, cloud in enumerate(self._clouds()):
-                yield replace(cloud, attributes=cloud.attributes | change(index, cloud.attributes))
+                attributes = cloud.attributes | change(index, cloud.attributes)
+                yield replace(with_class_names(cloud, names), attributes=attributes)
 
         with writing(target) as put, self._unchanged:
             put(Pieces(self.count, self._pieces.step, changed))

@@ -43,7 +43,7 @@ def test_evaluate_scores_what_segment_writes(tmp_path, cli, trained, write_stree
         for name, c in [("sol", 11), ("végétation", 5), ("bâtiment", 6)]
     }
     text = (tmp_path / "s.json").read_text("utf-8")
-    assert json.loads(text) == {
+    assert {key: json.loads(text)[key] for key in ("miou", "accuracy", "iou")} == {
         "miou": pytest.approx(np.mean(list(iou.values()))),
         "accuracy": pytest.approx(100 * np.mean(truth == labels)),
         "iou": pytest.approx(iou),

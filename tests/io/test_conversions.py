@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.datasets import LabelledFiles
 from sparseconv.io import PointCloud, read, write
-from sparseconv.io.fields import field_values, intensity_scale
+from sparseconv.io.class_names import ClassNames
+from sparseconv.io.fields import class_names, field_values, intensity_scale, with_class_names
 from sparseconv.io.pieces import rows_of
 from sparseconv.io.units import metres_per_unit
 
@@ -318,3 +319,17 @@ def test_no_point_of_a_new_las_is_return_zero(tmp_path, given, expected):
     fields = dict(zip(["return_number", "number_of_returns"], given, strict=True))
     las = as_las(tmp_path, PointCloud(XYZ[:3], fields))
     assert (list(las.return_number), list(las.number_of_returns)) == expected
+
+
+@pytest.mark.parametrize("suffix", [".las", ".ply", ".pcd", ".npz"])
+def test_class_names_are_only_text(tmp_path, suffix):
+    codes = {"survey (ft)": (1,), "EPSG:2263; units: mm": (2, 3), "地面地面地面地面": (4,)}
+    write(tmp_path / f"a{suffix}", PointCloud(np.eye(3) * 500, {"classification": [1, 2, 4]}))
+    cloud = read(tmp_path / f"a{suffix}")
+    for names in (ClassNames("kind", {"kept": [1]}), ClassNames("classification", {"old": [9]})):
+        cloud = with_class_names(cloud, names)
+    write(tmp_path / f"b{suffix}", with_class_names(cloud, ClassNames("classification", codes)))
+    cloud = read(tmp_path / f"b{suffix}")
+    assert class_names(cloud, "classification") == codes
+    assert class_names(cloud, "kind") == {"kept": (1,)}
+    assert cloud._source.metres_per_unit() is None

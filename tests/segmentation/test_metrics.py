@@ -13,7 +13,7 @@ CLASSES = Classes({"a": [2], "b": [3, 4], "absent": [6]})
 def test_scores_skip_unlisted_codes_and_absent_classes():
     truth = np.array([2, 2, 2, 2, 3, 4, 9, -1])
     predicted = np.array([2, 2, 3, 6, 3, 3, 2, 2])
-    scores = Scores.of(confusion(truth, predicted, CLASSES), CLASSES)
+    scores = Scores(confusion(truth, predicted, CLASSES), CLASSES)
     assert scores.iou == pytest.approx({"a": 50, "b": 200 / 3})
     assert scores.miou == pytest.approx((50 + 200 / 3) / 2)
     assert scores.accuracy == pytest.approx(400 / 6)
@@ -21,7 +21,7 @@ def test_scores_skip_unlisted_codes_and_absent_classes():
 
 def test_nothing_to_score_is_an_error():
     with pytest.raises(ValueError, match="nothing to score"):
-        Scores.of(confusion(np.array([9]), np.array([2]), CLASSES), CLASSES)
+        Scores(confusion(np.array([9]), np.array([2]), CLASSES), CLASSES)
 
 
 def test_the_loss_is_cross_entropy_plus_missed_iou_and_ignores_unlabelled_rows():

@@ -15,7 +15,7 @@ from sparseconv.models import Variant
 from sparseconv.segmentation import load, storage
 from sparseconv.segmentation.model.features import Feature
 from sparseconv.segmentation.model.file import ModelSpec, load_model
-from sparseconv.segmentation.report.metrics import evaluate
+from sparseconv.segmentation.report.evaluation import evaluate
 from sparseconv.segmentation.training import loop
 from sparseconv.segmentation.training.data import TrainingData
 from sparseconv.segmentation.training.loop import Budget
@@ -49,7 +49,7 @@ def same(a, b):
 
 def test_a_model_learns_what_holds_on_another_street(tmp_path, device):
     fit(tmp_path, device, steps=80)
-    scores = evaluate(load(tmp_path, device), UNSEEN)
+    scores = evaluate(load(tmp_path, device), UNSEEN).scores
     assert scores.iou["flat"] > 80
     assert scores.miou > 65
 
@@ -102,9 +102,9 @@ def test_validation_keeps_the_best_model_not_the_last(tmp_path):
     fit(tmp_path, steps=20, validation=swapped)
     log = [entry["validation"]["miou"] for entry in log_of(tmp_path) if "validation" in entry]
     assert len(log) == 10
-    assert log[-1] < max(log) == pytest.approx(evaluate(load(tmp_path, "cpu"), swapped).miou)
+    assert log[-1] < max(log) == pytest.approx(evaluate(load(tmp_path, "cpu"), swapped).scores.miou)
     last = load(tmp_path / "last.safetensors", "cpu")
-    assert log[-1] == pytest.approx(evaluate(last, swapped).miou)
+    assert log[-1] == pytest.approx(evaluate(last, swapped).scores.miou)
 
 
 @pytest.mark.parametrize("room", [0, 10**9])

@@ -9,6 +9,7 @@ import pyproj
 from laspy.vlrs.known import GeoKeyDirectoryVlr, WktCoordinateSystemVlr
 from laspy.vlrs.vlrlist import VLRList
 
+from sparseconv.io.class_names import ClassNames
 from sparseconv.io.crs import Units, map_system, parse_system, short_form, units_of
 from sparseconv.io.errors import DegreesError, InputError
 from sparseconv.io.lengths import DEGREE, symbol_of
@@ -65,6 +66,20 @@ def write_metadata(header: laspy.LasHeader, metadata: Metadata) -> None:
             header.evlrs = VLRList([record])
         else:
             header.vlrs.append(record)
+
+
+def write_class_names(header: laspy.LasHeader, names: ClassNames) -> None:
+    """As a text area description of their own. Earlier names for their field are taken out."""
+    for records in (header.vlrs, header.evlrs or []):
+        for record in [r for r in records if (r.user_id, r.record_id) == _TEXT_RECORD]:
+            lines = record.record_data_bytes().partition(b"\0")[0].split(b"\n")
+            kept = [line for line in lines if not names.outdates(line.decode(errors="replace"))]
+            if not kept:
+                records.remove(record)
+            elif kept != lines:
+                record.record_data = b"\n".join(kept) + b"\0"
+    if len(text := "\n".join(names.remarks()).encode() + b"\0") <= _LONGEST_RECORD:
+        header.vlrs.append(laspy.VLR(*_TEXT_RECORD, "Class names", text))
 
 
 def _wkt_of(crs: pyproj.CRS) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,13 +16,14 @@ import numpy as np
 from laspy.point.dims import DimensionInfo, DimensionKind
 from laspy.vlrs.known import ClassificationLookupVlr
 
+from sparseconv.io.class_names import ClassNames
 from sparseconv.io.cloud import Array, PointCloud, Source
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import InputError
 from sparseconv.io.intensity import DECIBELS, IntensityScale, says_decibels
 from sparseconv.io.metadata import Metadata
 
-from . import crs
+from . import crs, lookup
 from .compression import laz_backend
 from .layout import check_chunks, check_layout, record_bytes
 
@@ -49,6 +51,20 @@ class LasSource(Source):
 
     def metres_per_unit(self) -> tuple[float, float] | None:
         return crs.metres_per_unit(self.header)
+
+    def class_names(self, field: str) -> dict[str, tuple[int, ...]]:
+        names = super().class_names(field)
+        if not names and field == lookup.FIELD:
+            for code, name in lookup.read_lookup(self.header).items():
+                names[name] = (*names.get(name, ()), code)
+        return names
+
+    def with_class_names(self, names: ClassNames) -> LasSource:
+        header = copy.deepcopy(self.header)
+        crs.write_class_names(header, names)
+        if names.field == lookup.FIELD:
+            lookup.write_lookup(header, names)
+        return replace(self, header=header)
 
     def intensity_scale(self, name: str) -> IntensityScale | None:
         extra = {entry.name: entry for entry in self.header.point_format.extra_dimensions}

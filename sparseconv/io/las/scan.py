@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from sparseconv.io.class_names import ClassNames
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import naming
+from sparseconv.io.fields import with_class_names
 from sparseconv.io.files import UnchangedFile, atomic_write
 from sparseconv.io.pieces import Change, Piece
 from sparseconv.io.prefetch import prefetch
@@ -25,7 +27,7 @@ class LasScan:
         for records in prefetch(read_records(self._path, self._step, basic)):
             yield Piece(records.xyz(), records)
 
-    def copy(self, target: Path, change: Change) -> None:
+    def copy(self, target: Path, change: Change, names: ClassNames | None = None) -> None:
         def changed() -> Iterator[tuple[Records, dict[str, Array]]]:
             for index, records in enumerate(prefetch(read_records(self._path, self._step))):
                 self._unchanged.check()
@@ -33,4 +35,5 @@ class LasScan:
 
         with naming(target), atomic_write(target) as stream:
             compress = target.suffix.lower() == ".laz"
-            write_changed(stream, self.head, prefetch(changed()), compress=compress)
+            head = with_class_names(self.head, names)
+            write_changed(stream, head, prefetch(changed()), compress=compress)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from sparseconv.io.class_names import ClassNames
 from sparseconv.io.cloud import Array, PointCloud, Source, as_faces
 from sparseconv.io.columns import Hints, axis_names, cloud_of, require_distinct, types_of
 from sparseconv.io.errors import InputError
-from sparseconv.io.metadata import Metadata, from_comments
+from sparseconv.io.metadata import Metadata, from_comments, with_names
 from sparseconv.io.pieces import ALL, Pieces, one_piece, spans
 from sparseconv.io.rows import (
     byte_range,
@@ -91,6 +92,9 @@ class PlySource(Source):
     def metadata(self) -> Metadata:
         comments = (re.sub(r"^\s*\w+ ?", "", line) for line in self.comments)
         return from_comments(comments, axis_names(self.types))
+
+    def with_class_names(self, names: ClassNames) -> PlySource:
+        return replace(self, comments=with_names(self.comments, names, "comment "))
 
 
 def read(path: Path, hints: Hints, step: int) -> Pieces[PointCloud]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from sparseconv.io.class_names import ClassNames
 from sparseconv.io.cloud import Array, Source
 from sparseconv.io.columns import require_axes
 from sparseconv.io.fields import find_field
@@ -41,6 +42,10 @@ class TextSource(Source):
 
     def metadata(self) -> Metadata:
         return self.declared
+
+    def with_class_names(self, names: ClassNames) -> Source:
+        """More lines would break programs that read the table. PTS is never written as text."""
+        return super().with_class_names(names) if self.suffix == ".pts" else self
 
     def without_points(self) -> TextSource:
         return replace(self, block=Block(self.layout.separator), columns={})

@@ -102,5 +102,5 @@ def label_file(
                 for count in tiled.label(segmenter._classifier.capacity(_WORKING * memory)):
                     bar.update(count)
         with writing or nullcontext():
-            scan.copy(target, relabel)
+            scan.copy(target, relabel, fields.class_names)
     return scan.count

@@ -9,6 +9,7 @@ import numpy as np
 
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
 from sparseconv.datasets._scene import UNLABELLED
+from sparseconv.io.class_names import ClassNames
 from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.errors import InputError
 from sparseconv.io.fields import find_field, label_type
@@ -57,6 +58,10 @@ class OutputFields:
         self._own = dict.fromkeys(taken, False)
         self.read = [*taken, *[self._label] * (self._label in present)]
         self._type = self._label_type()
+
+    @property
+    def class_names(self) -> ClassNames:
+        return ClassNames(self._label, self._spec.classes)
 
     def survey(self, piece: Piece, used: Array | None) -> PointStates:
         count = len(piece.xyz)

@@ -15,6 +15,7 @@ import numpy as np
 
 from sparseconv.datasets._files import DEFAULT_LABEL_FIELD
 from sparseconv.io.cloud import Array
+from sparseconv.io.errors import InputError
 from sparseconv.io.fields import find_field
 
 CONFIDENCE = "confidence"
@@ -53,6 +54,18 @@ def confidence_fields(fields: Collection[str]) -> tuple[list[str], str]:
             break
         taken.append(found)
     return taken, name
+
+
+def find_confidence(attributes: Mapping[str, Array], field: str) -> Array:
+    """The confidence that was written with the labels in ``field``, or else the first there is."""
+    candidates = [attributes[name] for name in confidence_fields(attributes)[0]]
+    if not candidates:
+        raise InputError(f"there is no field {CONFIDENCE!r}; `sparseconv segment` writes one")
+    own = (values for values in reversed(candidates) if signed_rows(values, field) is not None)
+    values = next(own, candidates[0])
+    if values.ndim != 1 or values.dtype.kind not in "iuf" or (values > 1).any():
+        raise InputError(f"the field {CONFIDENCE!r} does not hold a number from 0 to 1 a point")
+    return values
 
 
 def count_corrections(attributes: Mapping[str, Array], field: str, labels: Array) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -91,9 +91,9 @@ def choose_point_width(variant: Variant, classes: Classes) -> int:
     return max(32, variant.planes[-1], 8 * math.ceil(len(classes) / 4))
 
 
-def choose_classes(code_counts: Mapping[int, int], *, las_codes: bool) -> Classes:
+def choose_classes(present: Collection[int], *, las_codes: bool) -> Classes:
     """A class for each code in the data. ``las_codes`` says that they have their LAS meanings."""
-    found = sorted(code for code in code_counts if code >= 0)
+    found = sorted(code for code in present if code >= 0)
     left_out = [code for code in found if las_codes and code in _LAS_NOT_CLASSES]
     codes = [code for code in found if code not in left_out]
     if len(codes) < 2 <= len(found):

@@ -17,6 +17,8 @@ from sparseconv.segmentation.model.file import MODEL_NAME, read_tensors, write_t
 
 from .events import EventFile
 
+_LOG_NAME = "log.json"
+
 
 @dataclass
 class Progress:
@@ -32,13 +34,18 @@ class RunFolder:
     def __init__(self, folder: Path, *, resume: bool) -> None:
         self.folder = folder
         self.model, self.last = folder / MODEL_NAME, folder / "last.safetensors"
-        self._checkpoint, self._log = folder / "checkpoint", folder / "log.json"
+        self._checkpoint, self._log = folder / "checkpoint", folder / _LOG_NAME
         self._events = folder / "events.out.tfevents.sparseconv"
+        self._files = [self.model, self.last, self._checkpoint, self._log, self._events]
         self._event_file: EventFile | None = None
         self._entries_written = 0
         self._lock_file, self._resume = folder / ".lock", resume
         self._held: ExitStack | None = None
         self._require_free()
+
+    def owns(self, path: Path) -> bool:
+        """Whether the run itself writes ``path``."""
+        return path.resolve() in [own.resolve() for own in (self.folder, *self._files)]
 
     def _require_free(self) -> None:
         folder = self.folder
@@ -62,7 +69,7 @@ class RunFolder:
         refusal = f"another run is training in {self.folder}; choose another --out"
         self._held.enter_context(exclusively(self._lock_file, refusal))
         self._require_free()  # again, since reading the data took a while
-        remove_partial([self.model, self.last, self._checkpoint, self._log, self._events])
+        remove_partial(self._files)
         if not self._checkpoint.exists():
             return {}, Progress()
         state, metadata = read_tensors(self._checkpoint)
@@ -105,6 +112,20 @@ def _scalars(entry: dict[str, Any]) -> dict[str, float]:
     return scalars
 
 
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    """The entries of the run in ``folder``; none if it has no log of a run."""
+    try:
+        entries = json.loads((folder / _LOG_NAME).read_bytes())
+        for entry in entries:
+            _scalars(entry)
+    except (OSError, KeyError, TypeError, ValueError):
+        return []
+    return entries
+
+
 def write_json(path: Path, value: object) -> None:
     with atomic_write(path) as stream:
-        stream.write(json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+        stream.write(
+            json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace")
+            + b"\n"
+        )

@@ -23,9 +23,12 @@ from sparseconv.io.fields import find_field
 from sparseconv.models import VARIANTS
 from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
 from sparseconv.segmentation.model.checks import Conventions
+from sparseconv.segmentation.model.classifier import Classifier
 from sparseconv.segmentation.model.file import ModelSpec, digest, load_model
 from sparseconv.segmentation.model.network import Network
+from sparseconv.segmentation.report.evaluation import Evaluation
 from sparseconv.segmentation.report.metrics import Scores
+from sparseconv.segmentation.report.page import Log, write_page
 from sparseconv.segmentation.report.truth import as_seen, check_scene
 from sparseconv.segmentation.storage import ArrayStore, CachedScenes
 
@@ -84,8 +87,12 @@ def train(
     recipe: Recipe | None = None,
     budget: Budget | None = None,
     world: World = SINGLE_PROCESS,
+    page: Path | None = None,
 ) -> Scores | None:
-    """Train into ``run``, and return its model's scores on ``validation`` or on held-out blocks."""
+    """Train into ``run``, and return its model's scores on ``validation`` or on held-out blocks.
+
+    ``page`` is an HTML file for a report on them.
+    """
     initial = load_model(options.init) if options.init else None
     stated, earlier = options.conventions, initial[0] if initial else None
     cached = CachedScenes(scenes), CachedScenes(validation)
@@ -152,7 +159,11 @@ def train(
                     logger.info("resuming after step %d", progress.step)
                 with closing(batches.stream(progress.step, device)) as stream:
                     loop.finish(stream)
-    scores = [Scores(**entry["validation"]) for entry in progress.log if "validation" in entry]
+    if page and world.is_main:
+        _write_page(page, run.model, held_out, progress.log, device)
+    scores = [
+        Scores.from_json(entry["validation"]) for entry in progress.log if "validation" in entry
+    ]
     candidates = reversed(scores if keeps_best else scores[-1:])
     return max(candidates, key=lambda score: score.miou, default=None)
 
@@ -201,6 +212,23 @@ def _budget(options: Options, recipe: Recipe, steps_per_epoch: float) -> Budget:
     if options.epochs:
         return Budget(steps=options.epochs * math.ceil(steps_per_epoch))
     return Budget(steps=max(recipe.steps, MIN_EPOCHS * math.ceil(steps_per_epoch)))
+
+
+def _write_page(
+    page: Path, model: Path, validation: Validation, log: Log, device: torch.device
+) -> None:
+    spec, network = load_model(model)
+    facts = {
+        "Model": str(model),
+        "Classes": str(spec.classes),
+        "Features": ", ".join(feature.name for feature in spec.features) or "none",
+        "Voxels": f"{spec.voxel_size:g} m",
+        "Training": f"{log[-1]['step']:,} steps in {log[-1]['seconds']:.0f} s",
+    }
+    if validation.blocks:
+        facts["Scored on"] = "blocks among the training data, which score higher than new scans"
+    comparisons = validation.comparisons(Classifier(spec, network.to(device)))
+    write_page(page, facts, Evaluation(spec.classes, comparisons) if validation else None, log)
 
 
 def _describe_data(loop: TrainingLoop, data: TrainingData, code_counts: Counter[int]) -> None:

@@ -12,13 +12,14 @@ from sparseconv.datasets import Sample
 from sparseconv.datasets._scene import Scenes
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
-from sparseconv.segmentation.distributed import World
+from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
 from sparseconv.segmentation.labelling.segmenter import Segmenter
 from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.classifier import Classifier
 from sparseconv.segmentation.model.features import finite_points
 from sparseconv.segmentation.model.file import ModelSpec
-from sparseconv.segmentation.report.metrics import Scores, count_pairs, scene_confusion
+from sparseconv.segmentation.report.evaluation import Comparison, compare
+from sparseconv.segmentation.report.metrics import Scores
 from sparseconv.segmentation.report.truth import check_scene
 
 
@@ -61,16 +62,22 @@ class Validation:
 
     def score(self, classifier: Classifier, world: World) -> Scores:
         classes = classifier.spec.classes
-        own = sum(self._confusions(classifier, world), np.zeros((len(classes),) * 2, np.int64))
-        return Scores.of(np.sum(world.all_gather(own), axis=0), classes)
+        own = np.zeros((len(classes), len(classes) + 1), np.int64)
+        for comparison in self.comparisons(classifier, world):
+            own += comparison.confusion(classes)
+        return Scores(np.sum(world.all_gather(own), axis=0), classes)
 
     def _count(self, labels: Array) -> None:
         self.class_counts += np.bincount(labels[labels >= 0], minlength=len(self.class_counts))
 
-    def _confusions(self, classifier: Classifier, world: World) -> Iterator[Array]:
+    def comparisons(
+        self, classifier: Classifier, world: World = SINGLE_PROCESS
+    ) -> Iterator[Comparison]:
+        """Of this process's share."""
         for index in range(world.rank, len(self._scenes), world.size):
-            yield scene_confusion(Segmenter(classifier), self._scenes[index])
-        for block in self.blocks[world.rank :: world.size]:
+            yield compare(Segmenter(classifier), self._scenes[index])
+        for index in range(world.rank, len(self.blocks), world.size):
+            block = self.blocks[index]
             xyz, features = (torch.from_numpy(a).to(classifier.device) for a in block[:2])
-            predicted = classifier.probabilities(xyz.double(), features).argmax(dim=1)
-            yield count_pairs(block.labels, predicted.cpu().numpy(), len(classifier.spec.classes))
+            predicted = classifier.probabilities(xyz.double(), features).argmax(dim=1).cpu().numpy()
+            yield Comparison(f"held-out block {index + 1}", block.xyz, block.labels, predicted)
