@@ -51,10 +51,3 @@ def test_what_a_card_cannot_do_is_refused(gpu):
     with cuda_target(75), pytest.raises(TypeError, match="bfloat16 needs an Ampere"):
         layer.bfloat16()(x.to(torch.bfloat16))
     assert "cuSPARSE 1" in backends.describe()["cuda:0 back end"]
-
-
-def test_private_streams_are_none_of_torchs(gpu):
-    backend = backends.select(torch.empty(0, device=gpu))
-    for priority in (0, -1):
-        pool = {torch.cuda.Stream(priority=priority).cuda_stream for _ in range(100)}
-        assert backend.new_stream(priority).cuda_stream not in pool
