@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -125,9 +126,8 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
-def is_in_function() -> bool:
-    """Whether this is the ``forward`` of an autograd function, given that gradients are off."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+# It is off in inference mode, and in the ``forward`` of an autograd function.
+is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 
 
 def keeps_graph() -> bool:
@@ -196,13 +196,27 @@ def storage_of(tensor: Tensor) -> int:
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that a dispatched operator writes to."""
-    if not operator._schema.is_mutable:
+    written, training = _signature(operator)
+    if training is not None and not args[training]:
         return []
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in written]
+
+
+@cache
+def _signature(operator: Any) -> tuple[list[tuple[int, str]], int | None]:
+    """The places and names of those, and for a batch norm the place of its flag for training.
+
+    The schemas of torch's batch norms do not say that they write to the running statistics.
+    """
+    arguments = operator._schema.arguments
+    names = [argument.name for argument in arguments]
+    training = names.index("training") if {"training", "running_mean"} <= {*names} else None
     return [
-        args[place] if place < len(args) else kwargs.get(argument.name)
-        for place, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+        (place, each.name)
+        for place, each in enumerate(arguments)
+        if (each.alias_info is not None and each.alias_info.is_write)
+        or (training is not None and each.name.startswith("running_"))
+    ], training
 
 
 def version_of(tensor: Tensor) -> int:
@@ -218,9 +232,12 @@ scale_each, lerp_each = torch._foreach_mul, torch._foreach_lerp_
 # CUDA
 
 
+# torch.cuda.current_stream() takes fifty times as long. A CPU build has no such function.
+raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+
 def current_stream(device: int) -> tuple[int, int]:
-    # torch.cuda.current_stream() takes fifty times as long.
-    return device, _C._cuda_getCurrentRawStream(device)
+    return device, raw_stream(device)
 
 
 def allows_tf32() -> bool:

@@ -20,6 +20,7 @@ class Deferred:
     """Features that a recorder has yet to compute, or their stand-in among torch's tensors."""
 
     __slots__ = ()
+    tensor: Any  # None while `as_operand` would give this very object
 
     def as_operand(self) -> Operand:
         """For our own operations: the tensor if it is known by now."""

@@ -20,7 +20,6 @@ from sparseconv.geometry.grid import Grid
 from sparseconv.nn._convolution import Conv, Convolution, ConvTranspose
 from sparseconv.nn._kernel import Kernel
 from sparseconv.nn._pointwise import BatchNorm
-from sparseconv.tensor import operations
 from sparseconv.tensor.sparse_tensor import SparseTensor, aligned, on_grid, require_sparse
 
 
@@ -81,11 +80,10 @@ class ConvNormAct(nn.Module):
             return self._finished(y._operand(), y._grid, residual)
         bn, (inputs, outputs) = norm._modules["bn"], conv._grids(x, onto)
         feats, weight, bias = conv._operands(x._operand())
-        if recording.current() is not None:  # whose passes fuse the steps again
-            y = operations.convolve(
-                feats, weight, bias, conv._geometry, inputs, outputs, conv.groups
-            )
-            return self._finished(normalisation.batch_norm(y._operand(), bn), outputs, residual)
+        if (recorder := recording.current()) is not None:  # whose passes fuse the steps again
+            route = conv._geometry, inputs, outputs, conv.groups, False
+            if (sums := recorder.convolve(feats, weight, bias, *route)) is not None:
+                return self._finished(normalisation.batch_norm(sums, bn), outputs, residual)
         feats, kmap = computed(feats), conv._geometry.kernel_map(inputs, outputs)
         added = computed(_residual(residual, outputs, conv.out_channels, feats.dtype))
         if not normalisation.is_plain(bn):

@@ -56,7 +56,7 @@ class Compiled:
         self.differentiable = passes.differentiable_inputs(forward)
         # Aliases keep the memory that a graph reads, whatever becomes of the parameters.
         self.residents = [values[piece.entries[value]].detach() for value in piece.residents]
-        self.addresses = [tensor.data_ptr() for tensor in self.residents]
+        self.addresses = list(piece.addresses.values())
         read = {value for step in (self.backward or forward).steps for value in step.inputs}
         self.saved = [value for value in piece.residents if value in read]
         self.plans: list[Plan] = []

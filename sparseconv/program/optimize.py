@@ -75,7 +75,9 @@ class _Optimised(nn.Module):
 
     def _reset(self) -> None:
         self._weights = Weights(self._model)
-        self._runner = Runner(self._is_frozen, vars(self)["_max_voxels"])
+        self._runner = Runner(
+            len(self._weights.entries), self._is_frozen, vars(self)["_max_voxels"]
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_lock", "_runner", "_weights")}
@@ -105,7 +107,10 @@ class _Optimised(nn.Module):
                 self._reset()
             tape = Tape(self._runner, self._weights, vars(self)["_dtype"])
             with guards.recording_on(tape, self._weights.storages, self._runner.thaw):
-                return self._model(*args, **kwargs)
+                out = self._model(*args, **kwargs)
+            if self._is_frozen:
+                self._weights.settle()
+            return out
 
 
 class ForTraining(_Optimised):

@@ -115,6 +115,7 @@ class Proxy(Deferred, Tensor):
     is_cuda: Any = property(lambda self: self._pending.is_cuda)
     shape: Any = property(lambda self: torch.Size((len(self), self._pending.shape[1])))
     ndim: Any = 2
+    tensor: Any = False  # neither None nor a tensor, so `as_operand` has to be asked
 
     def dim(self) -> int:
         return 2

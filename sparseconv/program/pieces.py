@@ -16,6 +16,7 @@ from sparseconv.program.program import ABSENT, Builder, Kind, Program, Type
 # An input's arguments are its address if it is a weight that stays there, and else None.
 Entry: TypeAlias = tuple[Any, Any, tuple[int, ...], Kind, torch.dtype, int, int, bool]
 _OPERATION: Final = 0
+_ARGUMENTS: Final = 1
 _INPUTS: Final = 2
 _KIND: Final = 3
 _GRID: Final = 6
@@ -29,6 +30,7 @@ class Piece(NamedTuple):
     entries: dict[int, int]  # by value, for all but second outputs
     statistics: dict[int, int]  # the outputs that hold a batch's, by the entry of their norm
     residents: tuple[int, ...]  # the inputs that stay at their address
+    addresses: dict[int, int]  # of those, by their entries
 
 
 def split(record: Sequence[Entry], wanted: Sequence[int], tracked: Sequence[int]) -> list[Piece]:
@@ -87,4 +89,5 @@ def _piece(record: Sequence[Entry], own: list[int], wanted: set[int], tracked: s
     outputs = [value for number, value in zip(own, made, strict=True) if number in wanted]
     program = passes.fuse(builder.finish(inputs, [*outputs, *statistics.values()]))
     entries = {value: number for number, value in values.items() if number != ABSENT}
-    return Piece(program, entries, statistics, tuple(residents))
+    addresses = {entries[value]: record[entries[value]][_ARGUMENTS] for value in residents}
+    return Piece(program, entries, statistics, tuple(residents), addresses)

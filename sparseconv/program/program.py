@@ -54,7 +54,8 @@ class Program(NamedTuple):
         needed = set(values) - {ABSENT}
         for step in reversed(self.steps):
             if not needed.isdisjoint(step.outputs):
-                needed.update(value for value in step.inputs if value != ABSENT)
+                needed.update(step.inputs, [self.types[step.outputs[0]].grid])
+                needed.discard(ABSENT)
         return needed
 
 

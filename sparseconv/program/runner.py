@@ -31,11 +31,12 @@ class Update(NamedTuple):
 
 
 class Runner:
-    """If ``is_frozen``, resident weights never change."""
+    """All records share their ``first`` entries. If ``is_frozen``, residents never change."""
 
-    def __init__(self, is_frozen: bool, max_voxels: int | None) -> None:
-        self._is_frozen, self._max_voxels = is_frozen, max_voxels
+    def __init__(self, first: int, is_frozen: bool, max_voxels: int | None) -> None:
+        self._first, self._is_frozen, self._max_voxels = first, is_frozen, max_voxels
         self._schedules: dict[Any, list[Piece | Compiled]] = {}  # the latest used comes last
+        self._latest: tuple[Any, list[Piece | Compiled]] = None, []  # comparing beats hashing
         self._expected: dict[Any, Compiled] = {}  # by the entries up to a record's first step
         self._arenas = Arenas()
 
@@ -47,6 +48,7 @@ class Runner:
         """The model has written to a weight, so none is taken for constant any more."""
         if self._is_frozen:
             self._is_frozen, self._schedules, self._expected = False, {}, {}
+            self._latest = None, []
 
     def start(
         self, opening: Sequence[Entry], values: Sequence[Any], device: torch.device
@@ -55,11 +57,8 @@ class Runner:
 
         A GPU then works while Python finds out whether this record is the same.
         """
-        compiled = self._expected.get((tuple(opening), _form(device)))
-        if (
-            compiled is None
-            or [each.data_ptr() for each in compiled.residents] != compiled.addresses
-        ):
+        compiled = self._expected.get((tuple(opening[self._first :]), _form(device)))
+        if compiled is None or list(map(Tensor.data_ptr, compiled.residents)) != compiled.addresses:
             return None
         rows = {value: len(values[compiled.piece.entries[value]]) for value in compiled.input_grids}
         plan = compiled.fitting(rows)
@@ -77,20 +76,26 @@ class Runner:
     ) -> None:
         """Put the ``wanted`` features into ``values``. It takes the run out of ``started``."""
         form, tracked = _form(device), tuple(update.number for update in updates)
-        key = tuple(record), tuple(wanted), tracked, form
-        schedule = self._schedules.pop(key, None)
-        if schedule is None:
-            schedule = [self._prepared(p, values, device) for p in split(record, wanted, tracked)]
-        self._schedules[key] = schedule
-        if len(self._schedules) > _MOST_RECORDS:
-            self._expected.clear()
-            del self._schedules[next(iter(self._schedules))]
+        key = tuple(record[self._first :]), tuple(wanted), tracked, form
+        if key != self._latest[0]:
+            schedule = self._schedules.pop(key, None)
+            if schedule is None:
+                pieces = split(record, wanted, tracked)
+                schedule = [self._prepared(piece, values, device) for piece in pieces]
+            self._schedules[key], self._latest = schedule, (key, schedule)
+            if len(self._schedules) > _MOST_RECORDS:
+                self._expected.clear()
+                del self._schedules[next(iter(self._schedules))]
 
+        schedule = self._latest[1]
+        for piece in schedule:
+            _check_residents(piece if isinstance(piece, Piece) else piece.piece, values)
         if not (started and schedule and started[0].compiled is schedule[0]):
             started.clear()
-            self._expected.pop((key[0][:opening], form), None)
+            start = tuple(record[self._first : opening]), form
+            self._expected.pop(start, None)
             if schedule and _can_start(schedule[0], opening):
-                self._expected[key[0][:opening], form] = schedule[0]  # type: ignore[assignment]
+                self._expected[start] = schedule[0]  # type: ignore[assignment]
         for piece in schedule:
             if isinstance(piece, Piece):
                 _commit(updates, _interpret(piece, values))
@@ -128,6 +133,15 @@ class Runner:
             grids = {n: compiled.types[v].grid for v, n in entries.items() if n in found}
             found = {number: each for number, each in found.items() if run.rows[grids[number]] > 1}
         _commit(updates, found)
+
+
+def _check_residents(piece: Piece, values: Sequence[Any]) -> None:
+    found = map(Tensor.data_ptr, map(values.__getitem__, piece.addresses))
+    if [*found] != [*piece.addresses.values()]:
+        raise RuntimeError(
+            "an optimised model's forward replaced the memory of a weight after a layer had used "
+            "it, and before that layer had run"
+        )
 
 
 def _form(device: torch.device) -> Any:

@@ -15,6 +15,12 @@ from sparseconv.backends import torch_internals as internals
 from sparseconv.backends._options import chosen
 from sparseconv.backends.checks import FLOATS
 from sparseconv.backends.contract import Norm, Tracking
+from sparseconv.backends.torch_internals import (
+    count_dispatch_modes,
+    is_transforming,
+    raw_stream,
+    saved_tensor_hooks,
+)
 from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.layer import Geometry
@@ -25,7 +31,7 @@ from sparseconv.program.pending import Pending, Proxy
 from sparseconv.program.pieces import Entry
 from sparseconv.program.program import ABSENT, Kind
 from sparseconv.program.runner import Runner, Update
-from sparseconv.program.weights import Weights
+from sparseconv.program.weights import PLAIN, Weights
 
 _GRID, _MAP, _FEATURES, _ARRAY = Kind
 _NO_NORM = (ABSENT,) * 4
@@ -48,30 +54,29 @@ class Tape:
     def begin(self, keys: Any) -> None:
         """Steps will run in the state that the thread has now, and with the dispatch ``keys``."""
         self._state, self._has_gradients = self._look_around(), torch.is_grad_enabled()
+        self._tf32 = self._gpu is not None and internals.allows_tf32()
         self._keys, self._context = keys, contextvars.copy_context()
         self._is_inference = torch.is_inference_mode_enabled()
         self.is_paused = False
 
     def _clear(self) -> None:
-        self._entries: list[Entry] = []
-        self._values: list[Any] = []  # for each entry, its grid or its input tensor, or None
+        self._entries: list[Entry] = self._weights.entries.copy()
+        self._values: dict[int, Any] = {}  # the grids and input tensors, by their entries
         self._numbers: dict[Any, int] = {}  # of grids, maps and input tensors
         self._pending: list[weakref.ref[Pending]] = []
         self._updates: list[Update] = []
         self._opening = 0  # the number of entries up to the first step
         self._started: list[Run] = []
-        self._residents: list[tuple[Tensor, int]] = []
         self.read: set[int] = set()  # the storage of every input but resident weights
-        self.guarded: set[int] = set()  # that of running statistics, which nothing else may touch
+        self.guarded: set[int] = set()  # that of statistics to update, which nothing may touch
 
     def _look_around(self) -> tuple[Any, ...]:
         return (
-            internals.count_dispatch_modes(),
-            internals.saved_tensor_hooks(True),
-            internals.is_transforming(),
+            count_dispatch_modes(),
+            saved_tensor_hooks(True),
+            is_transforming(),
             chosen(),
-            self._gpu is not None
-            and (internals.current_stream(self._gpu), internals.allows_tf32()),
+            self._gpu is not None and raw_stream(self._gpu),
         )
 
     def is_open(self) -> bool:
@@ -90,9 +95,10 @@ class Tape:
     # Values
 
     def _add(self, entry: Entry, value: Any = None) -> int:
+        number = len(self._entries)
         self._entries.append(entry)
-        self._values.append(value)
-        return len(self._values) - 1
+        self._values[number] = value
+        return number
 
     def _grid(self, grid: Grid) -> int:
         store = grid._store
@@ -121,21 +127,30 @@ class Tape:
             number = self._numbers[key] = self._add(entry)
         return number
 
-    def _array(self, tensor: Tensor | None) -> int:
-        if tensor is None:
-            return ABSENT
-        number = self._numbers.get(id(tensor))
-        if number is None:
-            needs_gradient = self._has_gradients and tensor.requires_grad
-            address = self._weights.addresses.get(id(tensor))
-            if address is not None and address == tensor.data_ptr() and tensor.is_contiguous():
-                self._residents.append((tensor, address))
-            else:
-                address = None
+    def _arrays(self, *tensors: Tensor | None) -> list[int] | None:
+        """None unless they are plain tensors."""
+        if (settled := self._weights.settled) and not self._has_gradients:
+            known: list[Any] = [*map(settled.get, map(id, tensors))]
+            if None not in known:
+                return known
+        numbers, places, has_gradients = [], self._weights.places, self._has_gradients
+        for tensor in tensors:
+            if tensor is None:
+                numbers.append(ABSENT)
+                continue
+            place = places.get(id(tensor))
+            if place and place[1] == tensor.data_ptr() and tensor.is_contiguous():
+                numbers.append(place[0] + 1 if has_gradients and tensor.requires_grad else place[0])
+                continue
+            if type(tensor) not in PLAIN:
+                return None
+            if id(tensor) not in self._numbers:
                 self.read.add(internals.storage_of(tensor))
-            entry = None, address, (), _ARRAY, tensor.dtype, tensor.numel(), ABSENT, needs_gradient
-            number = self._numbers[id(tensor)] = self._add(entry, tensor)
-        return number
+                needs_gradient = has_gradients and tensor.requires_grad
+                entry = None, None, (), _ARRAY, tensor.dtype, tensor.numel(), ABSENT, needs_gradient
+                self._numbers[id(tensor)] = self._add(entry, tensor)
+            numbers.append(self._numbers[id(tensor)])
+        return numbers
 
     def _features(self, feats: Operand, grid: Grid) -> int:
         if type(feats) is Pending:
@@ -164,9 +179,10 @@ class Tape:
         """``into`` is the operand that an operation in place overwrites."""
         entries, needs_gradient = self._entries, False
         if self._has_gradients:
-            needs_gradient = any(entries[value][-1] for value in inputs if value != ABSENT)
-        fields = _FEATURES, dtype, channels, self._grid(grid), needs_gradient
-        number = self._add((kind, arguments, inputs, *fields))
+            needs_gradient = True in [entries[value][-1] for value in inputs if value != ABSENT]
+        sites = self._numbers.get(grid._store) or self._grid(grid)
+        number = len(entries)
+        entries.append((kind, arguments, inputs, _FEATURES, dtype, channels, sites, needs_gradient))
         if into is None:
             into = Pending(self, grid, dtype, channels, self._device)
             self._pending.append(weakref.ref(into))
@@ -177,16 +193,13 @@ class Tape:
                 self._undisturbed(self._start)
         return into
 
-    def _takes(self, feats: Operand, *weights: Tensor | None) -> bool:
-        """Whether these are plain tensors, or this tape's own features."""
-        for weight in weights:
-            if weight is not None and type(weight) not in _PLAIN:
-                return False
+    def _takes(self, feats: Operand) -> bool:
+        """Whether these are a plain tensor, or this tape's own features."""
         if type(feats) is Pending:
-            if feats.tensor is not None or feats.tape is self:
+            if feats.tape is self or feats.tensor is not None:
                 return True
             feats = feats.computed()
-        is_plain = type(feats) in _PLAIN and feats.device == self._device
+        is_plain = type(feats) in PLAIN and feats.device == self._device
         return is_plain and feats.dtype in FLOATS and feats.shape[1] > 0
 
     # Operations
@@ -202,20 +215,16 @@ class Tape:
         groups: int,
         out_first: bool,
     ) -> Pending | None:
-        if not self._takes(feats, weight, bias):
+        dtype = feats.dtype
+        may_round = dtype is torch.float32 and self._gpu is not None
+        if may_round and internals.allows_tf32() is not self._tf32:
             return None
-        window = geometry.window
-        kmap = self._map(window, inputs, outputs, geometry.transposed)
-        operands = (
-            self._features(feats, inputs),
-            ABSENT,
-            ABSENT,
-            self._array(weight),
-            self._array(bias),
-        )
+        if not self._takes(feats) or (arrays := self._arrays(weight, bias)) is None:
+            return None
+        kmap = self._map(geometry.window, inputs, outputs, geometry.transposed)
         channels = weight.numel() * groups // (self._entries[kmap][5] * feats.shape[1])
-        values = kmap, *operands, *_NO_NORM
-        return self._step(ops.Convolve, (groups, out_first), values, feats.dtype, channels, outputs)
+        values = kmap, self._features(feats, inputs), ABSENT, ABSENT, *arrays, *_NO_NORM
+        return self._step(ops.Convolve, (groups, out_first), values, dtype, channels, outputs)
 
     def linear(
         self, feats: Pending, weight: Tensor, bias: Tensor | None, out_first: bool
@@ -242,28 +251,28 @@ class Tape:
 
     def normalise(self, feats: Pending, norm: Norm, tracking: Tracking | None) -> Pending | None:
         mean, var, weight, bias, eps = norm
-        if not self._takes(feats, mean, var, weight, bias):
+        if tracking is not None:
+            arrays = self._arrays(None, None, weight, bias)
+        elif self.guarded and internals.storage_of(mean) in self.guarded:
+            return None  # it would read the statistics that an earlier step has yet to change
+        else:
+            arrays = self._arrays(mean, var, weight, bias)
+        is_tracked = tracking is not None and mean is not None
+        if arrays is None or (is_tracked and not (type(mean) in PLAIN and type(var) in PLAIN)):
             return None
-        if mean is not None:
-            storage = self._weights.storage_of(mean)
-            if storage in self.guarded and (tracking is None) == any(
-                update.norm.mean is mean for update in self._updates
-            ):
-                return None  # one step would read the statistics that another has yet to change
-            self.guarded.add(storage)
-            self.guarded.add(self._weights.storage_of(var))
-        known = (self._array(mean), self._array(var)) if tracking is None else (ABSENT, ABSENT)
-        values = feats.number, ABSENT, *known, self._array(weight), self._array(bias)
+        values = feats.number, ABSENT, *arrays
         out = self._step(ops.Normalise, (eps,), values, feats.dtype, feats.shape[1], feats.grid)
-        if tracking is not None and mean is not None:
+        if tracking is not None and is_tracked:
             self._updates.append(Update(out.number, norm, tracking))
-            if tracking.batches is not None:
-                self.guarded.add(self._weights.storage_of(tracking.batches))
+            written = [mean, var] if tracking.batches is None else [mean, var, tracking.batches]
+            self.guarded.update(map(internals.storage_of, written))
         return out
 
     def activate(self, feats: Pending, function: str, slope: float, in_place: bool) -> Pending:
-        form = feats.dtype, feats.shape[1], feats.grid, feats if in_place else None
-        return self._step(ops.Activate, (function, slope), (feats.number, ABSENT), *form)
+        values, into = (feats.number, ABSENT), feats if in_place else None
+        return self._step(
+            ops.Activate, (function, slope), values, feats.dtype, feats.shape[1], feats.grid, into
+        )
 
     def convert(self, feats: Pending, dtype: torch.dtype) -> Pending:
         return self._step(
@@ -287,6 +296,13 @@ class Tape:
 
     def _on_one_grid(self, parts: Sequence[Operand]) -> tuple[tuple[int, ...], Any, Grid] | None:
         """The values of matrices with the same rows, in the type that torch promotes them to."""
+        first = parts[0]
+        for part in parts:  # the usual case, at a fifth of the cost
+            is_own = type(part) is Pending and part.tape is self
+            if not is_own or part.dtype is not first.dtype or part.grid is not first.grid:
+                break
+        else:
+            return tuple([part.number for part in parts]), first.dtype, first.grid
         parts = [part.as_operand() if isinstance(part, Pending | Proxy) else part for part in parts]
         first = next(part for part in parts if type(part) is Pending and part.tape is self)
         grid, dtype = first.grid, first.dtype
@@ -312,22 +328,26 @@ class Tape:
                 self._clear()
 
     def _start(self) -> None:
-        if run := self._runner.start(self._entries, self._values, self._device):
+        if run := self._runner.start(self._entries, self._all_values(), self._device):
             self._started.append(run)
 
     def _run(self) -> None:
-        if any(tensor.data_ptr() != address for tensor, address in self._residents):
-            raise RuntimeError(
-                "an optimised model's forward replaced the memory of a weight after a layer had "
-                "used it, and before that layer had run"
-            )
         alive = [each for reference in self._pending if (each := reference()) is not None]
         alive.sort(key=lambda each: each.number)
         wanted = [each.number for each in alive]
-        record = self._entries, self._opening, self._values
+        values = self._all_values()
+        record = self._entries, self._opening, values
         self._runner.run(*record, wanted, self._updates, self._device, self._started)
         for each in alive:
-            each.resolve(self._values[each.number])
+            each.resolve(values[each.number])
+
+    def _all_values(self) -> list[Any]:
+        """For each entry, its grid or its input tensor, or None."""
+        values: list[Any] = self._weights.values.copy()
+        values += [None] * (len(self._entries) - len(values))
+        for number, value in self._values.items():
+            values[number] = value
+        return values
 
     def _undisturbed(self, work: Any) -> None:
         """Do ``work`` as if nothing had happened to the thread since `begin`."""
@@ -339,11 +359,10 @@ class Tape:
                     stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(internals.dispatching_as(self._keys))
                 stack.enter_context(torch.no_grad())
-                if self._gpu is not None and self._look_around()[-1] != self._state[-1]:
-                    stack.enter_context(internals.cuda_state(*self._state[-1]))
+                if self._gpu is not None:
+                    then = (self._gpu, self._state[-1]), self._tf32
+                    if (internals.current_stream(self._gpu), internals.allows_tf32()) != then:
+                        stack.enter_context(internals.cuda_state(*then))
                 self._context.run(work)
         finally:
             self.is_paused = False
-
-
-_PLAIN = Tensor, torch.nn.Parameter

@@ -9,35 +9,55 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparseconv.backends import torch_internals
+from sparseconv.program.pieces import Entry
+from sparseconv.program.program import ABSENT, Kind
 
-_PLAIN = Tensor, nn.Parameter
+PLAIN = Tensor, nn.Parameter
 
 
 class Weights:
-    """A weight still at its address here is resident. Any other is copied in at each run."""
+    """A weight still at its address here is resident. Any other is copied in at each run.
+
+    Every record begins with ``entries``: two for each resident, without and with a gradient.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         _refuse_distributed(model)
-        held = itertools.chain(model.parameters(), model.buffers())
-        # Holding them keeps their ids from being used again.
-        self._tensors = [
-            each for each in held if type(each) in _PLAIN and each.layout is torch.strided
+        held = [
+            each for each in itertools.chain(model.parameters(), model.buffers()) if _fits(each)
         ]
-        self._storages = {id(each): torch_internals.storage_of(each) for each in self._tensors}
-        floats = [each for each in self._tensors if each.is_floating_point()]
-        self.addresses = {id(each): each.data_ptr() for each in floats}
-        self.storages = {self._storages[id(each)] for each in floats}
+        self._memory = [each.detach() for each in held]  # so that no address is used again
+        self.values = [each for each in held for _ in range(2)]
+        self.entries: list[Entry] = [
+            (None, each.data_ptr(), (), Kind.ARRAY, each.dtype, each.numel(), ABSENT, has_gradient)
+            for each in held
+            for has_gradient in (False, True)
+        ]
+        # By id: the number of the first entry, and the address.
+        self.places = {id(each): (2 * i, each.data_ptr()) for i, each in enumerate(held)}
+        # Their numbers by id, once `settle` has found that a layer need not look at addresses.
+        self.settled: dict[int, int] = {}
+        self.storages = set(map(torch_internals.storage_of, held))
         self._first = _first_of(model)
         self.device: torch.device = self._first[1]
 
-    def storage_of(self, tensor: Tensor) -> int:
-        if self.addresses.get(id(tensor)) == tensor.data_ptr():
-            return self._storages[id(tensor)]
-        return torch_internals.storage_of(tensor)
+    def settle(self) -> None:
+        """After a call of a model that nobody else can reach, if that moved no weight."""
+        if not self.settled and all(
+            self.places[id(each)][1] == each.data_ptr() and each.is_contiguous()
+            for each in self.values
+        ):
+            self.settled = {key: number for key, (number, _) in self.places.items()}
+            self.settled[id(None)] = ABSENT
 
     def are_of(self, model: nn.Module) -> bool:
         """False after ``model`` was moved, converted or sharded as a whole."""
         return self._first == _first_of(model)
+
+
+def _fits(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in PLAIN and tensor.layout is torch.strided
+    return is_dense and tensor.is_floating_point() and tensor.is_contiguous()
 
 
 def _first_of(model: nn.Module) -> tuple[type, torch.device, torch.dtype | None]:

@@ -6,13 +6,14 @@ import sys
 from types import FrameType
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from sparseconv.backends.torch_internals import is_in_function
+from sparseconv.backends.torch_internals import is_forward_grad_enabled
 
 
 def is_reentrant() -> bool:
     """Whether such a checkpoint is running its forward pass, given that gradients are off."""
-    if torch.compiler.is_compiling() or not is_in_function():
+    if is_dynamo_compiling() or is_forward_grad_enabled() or torch.is_inference_mode_enabled():
         return False
     frame: FrameType | None = sys._getframe()
     while frame is not None:  # torch's own, or a copy of it such as DeepSpeed's

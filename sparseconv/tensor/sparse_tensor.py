@@ -70,6 +70,8 @@ class SparseTensor(_Fields):
         """The features as our own operations take them, which may be deferred."""
         feats = self._features
         if isinstance(feats, Deferred):
+            if feats.tensor is None:  # then no checkpoint is running
+                return feats
             feats = self._features = feats.as_operand()
         if self._is_checkpointed:
             if torch.is_grad_enabled() and not feats.requires_grad:
@@ -217,7 +219,9 @@ def on_grid(features: Operand, grid: Grid) -> SparseTensor:
     """A tensor from features that are known to fit ``grid``."""
     x = object.__new__(SparseTensor)
     x._features, x._grid = features, grid
-    if not torch.is_grad_enabled() and checkpointing.is_reentrant():
+    if isinstance(features, Deferred) or torch.is_grad_enabled():
+        return x
+    if checkpointing.is_reentrant():
         x._is_checkpointed = True
     return x
 
