@@ -21,7 +21,8 @@ include_directories(src)
 # The CPU and CUDA modules each compile these against their own kernels.
 set(SHARED_SOURCES
   bindings/runtime.cpp common/convolution.cpp runtime/executor.cpp runtime/lower.cpp
-  runtime/lower_features.cpp runtime/lower_geometry.cpp runtime/memory.cpp runtime/plan.cpp)
+  runtime/lower_dense.cpp runtime/lower_features.cpp runtime/lower_geometry.cpp runtime/memory.cpp
+  runtime/plan.cpp)
 list(TRANSFORM SHARED_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
 if(SPARSECONV_CPU)

@@ -17,7 +17,7 @@ from sparseconv.tensor.sparse_tensor import SparseTensor, cat, prune
 from sparseconv.tensor.voxelize import devoxelize, interpolate, splat, voxelize
 
 if TYPE_CHECKING:
-    from sparseconv import datasets, io, minkowski, models, segmentation
+    from sparseconv import datasets, io, minkowski, models, segmentation, spconv
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "options",
     "prune",
     "segmentation",
+    "spconv",
     "splat",
     "union",
     "voxelize",

@@ -82,16 +82,16 @@ def test_every_operator_passes_opcheck(place):
     ops, x = torch.ops.sparseconv, cloud(40, 8, place)
     feats, coords, offsets = x.features, x.coords, [0, 0, 0, 1, 0, 0]
     hashed = ops.hash_table(coords)
-    table = ops.neighbours(coords, hashed, coords, offsets)
+    table = ops.neighbours(coords, hashed, coords, offsets, [])
     rows, cols = ops.entries(table)
     starts = torch.searchsorted(rows, torch.arange(41, device=place), out_int32=True)
     pattern, weight = [rows, cols, starts], torch.randn(2, 8, 5, device=place)
     vector, *norm = torch.rand(5, 5, device=place)
     arguments = {
         "cells": (coords, [2, 2, 2]),
-        "reach": (coords, offsets, [1, 2, 1], [6, 6, 6]),
+        "reach": (coords, offsets, [1, 2, 1], [6, 6, 6], [], True),
         "hash_table": (coords,),
-        "neighbours": (coords, hashed, coords, offsets),
+        "neighbours": (coords, hashed, coords, offsets, [2, 1, 1]),
         "transpose": (table, coords),
         "entries": (table,),
         "convolve": (feats, weight, table, False, 1, False, vector, *norm, 1e-5, None, True),

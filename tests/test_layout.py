@@ -19,7 +19,7 @@ LAYERS = [
     ["segmentation"],
     ["datasets"],
     ["models", "io"],
-    ["minkowski"],
+    ["minkowski", "spconv"],
     ["program"],
     ["nn"],
     ["tensor"],
@@ -35,6 +35,7 @@ HOMES = {
     if name in sc.__all__ and callable(x)
 }
 PACKAGES = ["", ".blas", ".datasets", ".io", ".minkowski", ".models", ".nn", ".segmentation"]
+PACKAGES += [".spconv", ".spconv.pytorch"]
 
 
 def imported(file):

@@ -16,6 +16,29 @@ _Stream: TypeAlias = tuple[int, int]
 class Settings:
     def __init__(self, target: int, tf32: bool, algorithm: int, /) -> None: ...
 
+class Reach:
+    def __init__(
+        self,
+        offsets: Tensor,
+        most: int,
+        lattice: Sequence[int],
+        scale: Sequence[int],
+        divides: bool,
+        bounds: Sequence[int],
+        /,
+    ) -> None: ...
+
+class DenseLayout:
+    def __init__(
+        self,
+        samples: int,
+        shape: Sequence[int],
+        origin: Sequence[int],
+        stride: Sequence[int],
+        channels_last: bool,
+        /,
+    ) -> None: ...
+
 class ProgramPlan:
     arena_bytes: int
     constant_bytes: int
@@ -61,6 +84,7 @@ def neighbours(
     hash_table: Tensor,
     queries: Sites,
     offsets: Tensor,
+    scale: Sequence[int],
     mirror: bool,
     table: Tensor,
     stream: _Stream,
@@ -78,19 +102,19 @@ def row_argmax(pattern: Pattern, dense: Tensor, winners: Tensor, stream: _Stream
 def route(
     transposed: Pattern, winners: Tensor, grad: Tensor, out: Tensor, stream: _Stream, /
 ) -> None: ...
-def reach(
-    sites: Sites,
-    offsets: Tensor,
-    most: int,
-    lattice: Sequence[int],
-    bounds: Sequence[int],
-    coords: Tensor,
-    status: Tensor,
-    settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
-    /,
-) -> int: ...
+def reach_workspace_bytes(rows: int, most: int, /) -> int: ...
+def count_reached(
+    sites: Sites, rule: Reach, capacity: int, status: Tensor, workspace: Tensor, stream: _Stream, /
+) -> None: ...
+def write_reached(
+    sites: Sites, rule: Reach, coords: Tensor, workspace: Tensor, stream: _Stream, /
+) -> None: ...
+def to_dense(
+    feats: Tensor, sites: Sites, layout: DenseLayout, dense: Tensor, stream: _Stream, /
+) -> None: ...
+def from_dense(
+    dense: Tensor, sites: Sites, layout: DenseLayout, feats: Tensor, stream: _Stream, /
+) -> None: ...
 def view_bytes(links: Links, view: int, /) -> int: ...
 def make_view(
     links: Links,

@@ -16,23 +16,23 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PerAxis = int | Sequence[int]
 
 
-def positive(name: str, value: int) -> int:
+def positive(name: str, value: int, least: int = 1) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if not 1 <= number <= INT32.max:
-        raise ValueError(f"{name} must be from 1 to {INT32.max}, got {value}")
+    if not least <= number <= INT32.max:
+        raise ValueError(f"{name} must be from {least} to {INT32.max}, got {value}")
     return number
 
 
-def per_axis(name: str, value: PerAxis, dims: int) -> tuple[int, ...]:
-    """One positive integer for each of ``dims`` axes."""
+def per_axis(name: str, value: PerAxis, dims: int, least: int = 1) -> tuple[int, ...]:
+    """One integer, no smaller than ``least``, for each of ``dims`` axes."""
     if not isinstance(value, Sequence):
-        return (positive(name, value),) * dims
+        return (positive(name, value, least),) * dims
     if len(value) != dims:
         raise ValueError(f"{name} must have one value or {dims}, got {value!r}")
-    return tuple(positive(name, item) for item in value)
+    return tuple(positive(name, item, least) for item in value)
 
 
 def tensor(name: str, value: object) -> None:

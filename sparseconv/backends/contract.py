@@ -81,6 +81,42 @@ class Links:
     views: dict[Any, Any] = field(default_factory=dict)
 
 
+class Expansion(NamedTuple):
+    """Each ``site * scale + offset`` that is a multiple of ``lattice``.
+
+    If it ``divides``, the quotient takes its place. With ``bounds``, only the results from zero to
+    below them count.
+    """
+
+    offsets: Offsets
+    lattice: tuple[int, ...]
+    bounds: tuple[int, ...] = ()
+    scale: tuple[int, ...] = ()
+    divides: bool = False
+
+
+class DenseLayout(NamedTuple):
+    """Site p is at ``(p - origin) // stride`` in [samples, C, *shape], or [samples, *shape, C]."""
+
+    samples: int
+    shape: tuple[int, ...]
+    origin: tuple[int, ...]
+    stride: tuple[int, ...]
+    channels_last: bool = False
+
+    def sizes(self, channels: int) -> tuple[int, ...]:
+        if self.channels_last:
+            return self.samples, *self.shape, channels
+        return self.samples, channels, *self.shape
+
+    def places(self, coords: Tensor) -> Any:
+        """What picks the sites' rows [N, C] from the dense tensor."""
+        coords = coords.long()
+        cells = (coords[:, 1:] - coords.new_tensor(self.origin)) // coords.new_tensor(self.stride)
+        channels = () if self.channels_last else (slice(None),)
+        return coords[:, 0], *channels, *cells.unbind(1)
+
+
 class Pattern(NamedTuple):
     """The entries of a sparse matrix, in int32 and sorted by row: COO and CSR at once."""
 
@@ -248,17 +284,17 @@ class Backend(ABC):
         return levels[1:]
 
     @abstractmethod
-    def reach(
-        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
-    ) -> Sites:
-        """The distinct ``site + offset`` that are multiples of ``lattice``, site by site.
-
-        With ``bounds``, only those from zero to below them.
-        """
+    def reach(self, sites: Sites, expansion: Expansion) -> Sites:
+        """The distinct results, site by site and then by offset. ``sites`` may repeat."""
 
     @abstractmethod
-    def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
-        """The row of ``sites`` at each offset from each query, or -1: int32 [K, M]."""
+    def neighbours(
+        self, sites: Sites, queries: Sites, offsets: Offsets, scale: tuple[int, ...] = ()
+    ) -> Tensor:
+        """The row of ``sites`` at each ``query * scale + offset``, or -1: int32 [K, M].
+
+        ``sites`` are distinct.
+        """
 
     @abstractmethod
     def transpose(self, links: Links, inputs: Sites) -> Tensor:
@@ -268,6 +304,16 @@ class Backend(ABC):
         """The output row and the input row of each link, by output and then offset: int32."""
         outputs, offsets = torch.nonzero(table.T >= 0).unbind(1)
         return outputs.int(), table[offsets, outputs]
+
+    def to_dense(self, feats: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
+        """``feats`` [N, C] at the places of their sites, among zeros: a contiguous tensor."""
+        dense = feats.new_zeros(layout.sizes(feats.shape[1]))
+        dense[layout.places(sites.coords)] = feats
+        return dense
+
+    def from_dense(self, dense: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
+        """The transpose of `to_dense`."""
+        return dense[layout.places(sites.coords)]
 
     @abstractmethod
     def convolve(

@@ -17,7 +17,9 @@ from torch import Tensor
 from sparseconv.backends.contract import (
     MAX_ROWS,
     Backend,
+    DenseLayout,
     Epilogue,
+    Expansion,
     FusedNorm,
     Links,
     Norm,
@@ -116,33 +118,48 @@ class Native(Backend, FusedNorm):
             raise cell_overflow(stride)
         return Sites(coords[: status[1]])
 
-    def reach(
-        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
-    ) -> Sites:
+    def reach(self, sites: Sites, expansion: Expansion) -> Sites:
+        offsets, lattice, bounds, scale, divides = expansion
         (rows, width), most = sites.coords.shape, _most_on_lattice(offsets, lattice)
         if rows * most > MAX_ROWS:
             raise ValueError(f"{rows} sites could expand to {rows * most}, over {MAX_ROWS}")
-        coords, status = self.matrix(sites.coords, rows * most, width), self.empty(3)
-        rule = _offsets_on(self.device, offsets)[0], most, lattice, bounds
-        self.run(self.core.reach, None, sites, *rule, coords, status, self.any_settings)
+        core, stream, steps = self.core, self.stream(), _offsets_on(self.device, offsets)[0]
+        rule = core.Reach(steps, most, lattice, scale, divides, bounds)
+        workspace, status = self.workspace(core.reach_workspace_bytes(rows, most)), self.empty(3)
+        core.count_reached(sites, rule, MAX_ROWS, status, workspace, stream)
         _, found, overflow = status.tolist()
         if overflow:
             raise reach_overflow()
-        return Sites(coords[:found].clone())
+        coords = sites.coords.new_empty(found, width)
+        core.write_reached(sites, rule, coords, workspace, stream)
+        return Sites(coords)
 
-    def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
+    def neighbours(
+        self, sites: Sites, queries: Sites, offsets: Offsets, scale: tuple[int, ...] = ()
+    ) -> Tensor:
         if sites.hash_table is None:
             self.hash(sites)
         steps, symmetric = _offsets_on(self.device, offsets)
         table = self.matrix(queries.coords, len(offsets), queries.coords.shape[0])
-        mirror = symmetric and queries is sites
-        self.core.neighbours(sites, sites.hash_table, queries, steps, mirror, table, self.stream())
+        rule = steps, scale, symmetric and queries is sites and not scale
+        self.core.neighbours(sites, sites.hash_table, queries, *rule, table, self.stream())
         return table
 
     def transpose(self, links: Links, inputs: Sites) -> Tensor:
         table = self.matrix(links.table, links.table.shape[0], inputs.coords.shape[0])
         self.core.transpose(links, table, self.stream())
         return table
+
+    def to_dense(self, feats: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
+        dense = self.empty(*layout.sizes(feats.shape[1]), dtype=feats.dtype)
+        self.core.to_dense(feats, sites, self.core.DenseLayout(*layout), dense, self.stream())
+        return dense
+
+    def from_dense(self, dense: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
+        channels = dense.shape[-1 if layout.channels_last else 1]
+        feats = self.matrix(dense, sites.coords.shape[0], channels)
+        self.core.from_dense(dense, sites, self.core.DenseLayout(*layout), feats, self.stream())
+        return feats
 
     def convolve(
         self,

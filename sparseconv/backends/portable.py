@@ -11,6 +11,7 @@ from sparseconv.backends.contract import (
     INT32,
     Backend,
     Epilogue,
+    Expansion,
     Links,
     Offsets,
     Pattern,
@@ -40,6 +41,11 @@ def _ranks(coords: Tensor) -> tuple[Tensor, list[Tensor]]:
 def _first_rows(rank: Tensor, size: int) -> Tensor:
     rows = torch.arange(len(rank), device=rank.device)
     return rows.new_full((size,), len(rank)).scatter_reduce(0, rank, rows, "amin")
+
+
+def _scaled(coords: Tensor, scale: tuple[int, ...]) -> Tensor:
+    wide = coords.long()
+    return wide * wide.new_tensor((1, *scale)) if scale else wide
 
 
 def _pairs(table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -81,31 +87,34 @@ class Portable(Backend):
         first, order = _first_rows(rank, len(levels[-1])).sort()
         return Sites(cells[first].int()), order.argsort()[rank].int()
 
-    def reach(
-        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
-    ) -> Sites:
-        steps = torch.tensor([(0, *offset) for offset in offsets], device=sites.coords.device)
-        reached = (sites.coords[:, None] + steps).flatten(0, 1)
-        at = reached[:, 1:]
-        wanted = at % at.new_tensor(lattice) == 0
+    def reach(self, sites: Sites, expansion: Expansion) -> Sites:
+        offsets, lattice, bounds, scale, divides = expansion
+        coords = _scaled(sites.coords, scale)
+        steps = coords.new_tensor([(0, *offset) for offset in offsets])
+        reached, spacing = (coords[:, None] + steps).flatten(0, 1), coords.new_tensor((1, *lattice))
+        reached = reached[(reached % spacing == 0).all(1)]
+        if divides:
+            reached //= spacing
         if bounds:
-            wanted &= (at >= 0) & (at < at.new_tensor(bounds))
-        reached = reached[wanted.all(1)]
+            at = reached[:, 1:]
+            reached = reached[((at >= 0) & (at < at.new_tensor(bounds))).all(1)]
         if ((reached < INT32.min) | (reached > INT32.max)).any():
             raise reach_overflow()
         return self.cells(Sites(reached.int()), (1,) * len(lattice))[0]
 
-    def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
+    def neighbours(
+        self, sites: Sites, queries: Sites, offsets: Offsets, scale: tuple[int, ...] = ()
+    ) -> Tensor:
         table = queries.coords.new_full((len(offsets), len(queries.coords)), -1)
         if not len(sites.coords):
             return table
         rank, levels = _ranks(sites.coords)
-        row_of_rank = rank.argsort()
+        row_of_rank, columns = rank.argsort(), _scaled(queries.coords, scale).T[1:]
         for k, offset in enumerate(offsets):
             rank = queries.coords[:, 0].long()
             found = torch.ones_like(rank, dtype=torch.bool)
-            for keys, column, step in zip(levels, queries.coords.T[1:], offset, strict=True):
-                moved = column.long() + step
+            for keys, column, step in zip(levels, columns, offset, strict=True):
+                moved = column + step
                 key = _extend(rank, moved)
                 rank = torch.searchsorted(keys, key).clamp(max=len(keys) - 1)
                 found &= (keys[rank] == key) & (moved >= INT32.min) & (moved <= INT32.max)

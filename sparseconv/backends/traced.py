@@ -15,6 +15,7 @@ from torch import Tensor
 from sparseconv.backends.contract import (
     Backend,
     Epilogue,
+    Expansion,
     Links,
     Norm,
     Offsets,
@@ -90,9 +91,16 @@ def _register_grids(select: Select) -> None:
         return coords.new_empty((unknown_size(), width)), coords.new_empty(rows)
 
     @torch.library.custom_op("sparseconv::reach", mutates_args=())
-    def reach(coords: Tensor, offsets: list[int], lattice: list[int], bounds: list[int]) -> Tensor:
-        rule = _offsets(offsets, coords), tuple(lattice), tuple(bounds)
-        return select(coords).reach(Sites(coords.contiguous()), *rule).coords
+    def reach(
+        coords: Tensor,
+        offsets: list[int],
+        lattice: list[int],
+        bounds: list[int],
+        scale: list[int],
+        divides: bool,
+    ) -> Tensor:
+        rule = _offsets(offsets, coords), tuple(lattice), tuple(bounds), tuple(scale), divides
+        return select(coords).reach(Sites(coords.contiguous()), Expansion(*rule)).coords
 
     reach.register_fake(lambda coords, *_: coords.new_empty((unknown_size(), coords.shape[1])))
 
@@ -108,13 +116,15 @@ def _register_grids(select: Select) -> None:
 
 def _register_maps(select: Select) -> None:
     @torch.library.custom_op("sparseconv::neighbours", mutates_args=())
-    def neighbours(coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int]) -> Tensor:
+    def neighbours(
+        coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int], scale: list[int]
+    ) -> Tensor:
         sites = Sites(coords.contiguous(), None, hashed if len(hashed) else None)
         at = sites if queries is coords else Sites(queries.contiguous())
-        return select(coords).neighbours(sites, at, _offsets(offsets, coords))
+        return select(coords).neighbours(sites, at, _offsets(offsets, coords), tuple(scale))
 
     @neighbours.register_fake
-    def _(coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int]) -> Tensor:
+    def _(coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int], _: Any) -> Tensor:
         return coords.new_empty((len(offsets) // (coords.shape[1] - 1), queries.shape[0]))
 
     @torch.library.custom_op("sparseconv::transpose", mutates_args=())
@@ -241,15 +251,17 @@ class Traced(Backend):
         coords, inverse = _ops.cells(sites.coords, stride)
         return Sites(coords), inverse
 
-    def reach(
-        self, sites: Sites, offsets: Offsets, lattice: tuple[int, ...], bounds: tuple[int, ...]
-    ) -> Sites:
-        return Sites(_ops.reach(sites.coords, flattened(offsets), lattice, bounds))
+    def reach(self, sites: Sites, expansion: Expansion) -> Sites:
+        offsets, *others = expansion
+        return Sites(_ops.reach(sites.coords, flattened(offsets), *others))
 
-    def neighbours(self, sites: Sites, queries: Sites, offsets: Offsets) -> Tensor:
+    def neighbours(
+        self, sites: Sites, queries: Sites, offsets: Offsets, scale: tuple[int, ...] = ()
+    ) -> Tensor:
         if sites.traced_table is None:
             sites.traced_table = _ops.hash_table(sites.coords)
-        return _ops.neighbours(sites.coords, sites.traced_table, queries.coords, flattened(offsets))
+        operands = sites.coords, sites.traced_table, queries.coords
+        return _ops.neighbours(*operands, flattened(offsets), scale)
 
     def transpose(self, links: Links, inputs: Sites) -> Tensor:
         return _ops.transpose(links.table, inputs.coords)

@@ -16,6 +16,7 @@ from sparseconv.backends.contract import INT32, Links, Sites
 from sparseconv.backends.torch_internals import assume, pytree, without_dispatch_modes
 from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.geometry.rules import Cells, Origins, Rule
+from sparseconv.geometry.shape import Shape
 from sparseconv.geometry.store import Store
 from sparseconv.geometry.window import Window
 
@@ -24,14 +25,19 @@ class Grid:
     """Distinct sites ``coords`` [N, 1 + D], batch index first, at a tensor stride.
 
     Coordinates stay in input units, so they are multiples of the stride. ``batch_size`` defaults to
-    the largest batch index plus one.
+    the largest batch index plus one. A ``shape`` bounds the grid to so many cells from the origin.
     """
 
-    __slots__ = ("_batch_size", "_origin", "_parent", "_store", "_stride")
+    __slots__ = ("_batch_size", "_origin", "_parent", "_shape", "_store", "_stride")
     _batch_size: int | None  # None until it is read off the coordinates
 
     def __init__(
-        self, coords: Tensor, *, stride: PerAxis = 1, batch_size: int | None = None
+        self,
+        coords: Tensor,
+        *,
+        stride: PerAxis = 1,
+        batch_size: int | None = None,
+        shape: PerAxis | None = None,
     ) -> None:
         checks.integer_coords(coords)
         self._stride = checks.per_axis("stride", stride, coords.shape[1] - 1)
@@ -41,6 +47,7 @@ class Grid:
         if batch_size is not None and operator.index(batch_size) < (needed or 0):
             raise ValueError(f"batch_size is {batch_size}, but coords need at least {needed}")
         self._batch_size = needed if batch_size is None else operator.index(batch_size)
+        self._shape = _checked_shape(sites.coords, self._stride, shape)
         self._store = Store(sites)
         self._parent: Grid | None = None
         # The grid and the rule that give these sites. A program makes them again that way.
@@ -53,12 +60,13 @@ class Grid:
         stride: tuple[int, ...],
         batch_size: int | None,
         parent: Grid | None = None,
+        shape: Shape | None = None,
     ) -> Grid:
         """A grid on sites that are known to be valid."""
         grid = object.__new__(cls)
         grid._store = sites if isinstance(sites, Store) else Store(sites)
         grid._stride, grid._batch_size = stride, batch_size
-        grid._parent, grid._origin = parent, None
+        grid._parent, grid._origin, grid._shape = parent, None, shape
         return grid
 
     @property
@@ -82,6 +90,11 @@ class Grid:
     @property
     def stride(self) -> tuple[int, ...]:
         return self._stride
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """The cells along each axis of a bounded grid, at its tensor stride."""
+        return None if self._shape is None else self._shape.sizes
 
     @property
     def parent(self) -> Grid | None:
@@ -117,8 +130,9 @@ class Grid:
         return len(self._sites.coords)
 
     def __repr__(self) -> str:
+        shape = "" if self._shape is None else f"shape={self.shape}, "
         return (
-            f"Grid(sites={self.coords.shape[0]}, stride={self._stride}, "
+            f"Grid(sites={self.coords.shape[0]}, stride={self._stride}, {shape}"
             f"batch_size={self._batch_size}, device={self.device})"
         )
 
@@ -152,21 +166,24 @@ class Grid:
         if coords is self._sites.coords:
             return self
         parent = None if self._parent is None else self._parent._moved(move)
-        return Grid._of(Sites(coords), self._stride, self._batch_size, parent)
+        return Grid._of(Sites(coords), self._stride, self._batch_size, parent, self._shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.coords, self._stride, self._batch_size, self._parent)
+        bounds = () if self._shape is None else (self.shape,)
+        return _restore, (self.coords, self._stride, self._batch_size, self._parent, *bounds)
 
     def _coarser(self, factor: tuple[int, ...]) -> tuple[int, ...]:
         return _checked_stride(tuple(map(operator.mul, self._stride, factor)))
 
-    def _derived(self, rule: Rule, stride: tuple[int, ...], parent: Grid | None) -> Grid:
+    def _derived(
+        self, rule: Rule, stride: tuple[int, ...], parent: Grid | None, shape: Shape | None = None
+    ) -> Grid:
         """The grid that ``rule`` gives. Its sites are found when they are first needed."""
         self._store.refuse_constants()
         store = self._store.derived.get(rule)
         if store is None:
             store = self._store.derived[rule] = Store(None)
-        grid = Grid._of(store, _checked_stride(stride), self._batch_size, parent)
+        grid = Grid._of(store, _checked_stride(stride), self._batch_size, parent, shape)
         grid._origin = self, rule
         return grid._evaluated() if torch.compiler.is_compiling() else grid
 
@@ -176,7 +193,16 @@ class Grid:
 
     def _strided(self, factor: tuple[int, ...]) -> Grid:
         stride = self._coarser(factor)
-        return self if stride == self._stride else self._derived(Cells(stride), stride, self)
+        if stride == self._stride:
+            return self
+        shape = None if self._shape is None else self._shape.coarser("strided", factor)
+        return self._derived(Cells(stride), stride, self, shape)
+
+    def _bounded(self, shape: Shape | None) -> Grid:
+        """Another handle on these sites, with another shape. They are not checked against it."""
+        grid = Grid._of(self._store, self._stride, self._batch_size, self._parent, shape)
+        grid._origin = self._origin
+        return grid
 
     def _origins(self, samples: int, stride: tuple[int, ...]) -> Grid:
         """A site at the origin of each of the first ``samples``."""
@@ -203,10 +229,10 @@ class Grid:
         return grid
 
     def _with_sites(self, sites: Sites, batch_size: int) -> Grid:
-        """Other sites at the same stride, with the same parent."""
-        return Grid._of(sites, self._stride, batch_size, self._parent)
+        """Other sites at the same stride, with the same parent and shape."""
+        return Grid._of(sites, self._stride, batch_size, self._parent, self._shape)
 
-    def _kernel_map(self, outputs: Grid, window: Window) -> KernelMap:
+    def _kernel_map(self, outputs: Grid, window: Window, keeps: bool = True) -> KernelMap:
         """The map by which site q of ``outputs`` reads this grid at q + offset."""
         store, other = self._store, outputs._store
         if torch.compiler.is_exporting():
@@ -218,9 +244,11 @@ class Grid:
         kmap = maps.get(window)
         if kmap is None:
             table = backends.select(sites.coords).neighbours(
-                sites, queries, window.offsets(self._stride)
+                sites, queries, window.offsets(self._stride), window.scale
             )
-            kmap = maps[window] = KernelMap.of(Links(table), sites, queries, window.symmetric)
+            kmap = KernelMap.of(Links(table), sites, queries, window.symmetric)
+            if keeps:
+                maps[window] = kmap
         return kmap
 
 
@@ -245,6 +273,22 @@ def _check_lattice(coords: Tensor, stride: tuple[int, ...]) -> None:
     )
 
 
+def _checked_shape(coords: Tensor, stride: tuple[int, ...], shape: PerAxis | None) -> Shape | None:
+    if shape is None:
+        return None
+    sizes = checks.per_axis("shape", shape, len(stride))
+    if not coords.is_meta:
+        cells = coords[:, 1:] // coords.new_tensor(stride)
+        checks.none_of(
+            ((cells < 0) | (cells >= cells.new_tensor(sizes))).any(1),
+            "coords must lie inside the shape",
+            lambda row: (
+                f"coords: {coords[row].tolist()} is outside the shape {sizes} at stride {stride}"
+            ),
+        )
+    return Shape.of(sizes)
+
+
 def distinct(coords: Tensor) -> tuple[Sites, Tensor]:
     """The distinct rows of int32 ``coords`` in order of first appearance, and each row's place."""
     checks.integer_coords(coords)
@@ -257,11 +301,17 @@ def united(grids: Sequence[Grid]) -> tuple[Grid, tuple[Tensor, ...]]:
     first, batch_size = grids[0], max(grid.batch_size for grid in grids)
     if sites.coords.shape[0] != first.coords.shape[0] or batch_size != first.batch_size:
         first = first._with_sites(sites, batch_size)
+        if any(grid.shape != first.shape for grid in grids):
+            first._shape = None
     return first, rows.long().split([grid.coords.shape[0] for grid in grids])
 
 
 def _restore(
-    coords: Tensor, stride: tuple[int, ...], batch_size: int | None, parent: Grid | None
+    coords: Tensor,
+    stride: tuple[int, ...],
+    batch_size: int | None,
+    parent: Grid | None,
+    shape: tuple[int, ...] | None = None,
 ) -> Grid:
     """Pickles name this function, so it keeps its name and arguments.
 
@@ -272,7 +322,8 @@ def _restore(
     stride = checks.per_axis("stride", stride, coords.shape[1] - 1)
     if parent is not None and (not isinstance(parent, Grid) or len(parent.stride) != len(stride)):
         raise ValueError(f"a stored grid of {len(stride)} axes cannot have the parent {parent!r}")
-    grid = Grid._of(Sites(coords), stride, batch_size, parent)
+    bounds = _checked_shape(coords, stride, shape)
+    grid = Grid._of(Sites(coords), stride, batch_size, parent, bounds)
     if len(coords) and not coords.is_meta:
         least, most = map(int, coords[:, 0].aminmax())
         if least < 0 or most >= grid.batch_size:
@@ -298,12 +349,14 @@ def _flatten(grid: Grid) -> tuple[list[Any], Any]:
     if not isinstance(batch_size, int) or batch_size == _implied_batch_size(grid.coords):
         batch_size = None
     parents = [] if grid.parent is None else [grid.parent]
-    return [grid.coords, *parents], [list(grid.stride), batch_size]
+    bounds = [] if grid.shape is None else [list(grid.shape)]
+    return [grid.coords, *parents], [list(grid.stride), batch_size, *bounds]
 
 
 def _unflatten(children: Any, context: Any) -> Grid:
-    coords, *parents = children
-    return Grid._of(Sites(coords), tuple(context[0]), context[1], parents[0] if parents else None)
+    (coords, *parents), (stride, batch_size, *bounds) = children, context
+    parent, shape = parents[0] if parents else None, Shape.of(tuple(bounds[0])) if bounds else None
+    return Grid._of(Sites(coords), tuple(stride), batch_size, parent, shape)
 
 
 def _flatten_with_keys(grid: Grid) -> tuple[list[Any], Any]:

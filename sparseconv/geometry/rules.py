@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sparseconv import backends
-from sparseconv.backends.contract import Sites
+from sparseconv.backends.contract import Expansion, Sites
+from sparseconv.geometry.shape import Shape
 from sparseconv.geometry.window import Window
 
 
@@ -19,19 +20,25 @@ class Cells(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """Every site plus an offset of ``window``, in steps of ``units``, that is on the ``lattice``.
+    """An `Expansion` by the offsets of ``window``, in steps of ``units``.
 
-    With ``bounds``, only those from zero to below them. All are in the units of coordinates.
+    The ``bounds`` count the units of coordinates.
     """
 
     window: Window
     units: tuple[int, ...]
     lattice: tuple[int, ...]
-    bounds: tuple[int, ...]
+    bounds: Shape | None = None
+    scale: tuple[int, ...] = ()
+    divides: bool = False
+
+    def expansion(self) -> Expansion:
+        bounds = () if self.bounds is None else self.bounds.sizes
+        offsets = self.window.offsets(self.units)
+        return Expansion(offsets, self.lattice, bounds, self.scale, self.divides)
 
     def apply(self, sites: Sites) -> Sites:
-        offsets = self.window.offsets(self.units)
-        return backends.select(sites.coords).reach(sites, offsets, self.lattice, self.bounds)
+        return backends.select(sites.coords).reach(sites, self.expansion())
 
 
 class Origins(NamedTuple):

@@ -19,7 +19,8 @@ class Window(NamedTuple):
     """Along each axis, ``start + tap * dilation`` steps of the tensor stride, for ``size`` taps.
 
     The first axis varies fastest, unless the window is ``row_major``. With ``taps``, those take the
-    place of the box.
+    place of the box. With a ``scale``, each level counts its own cells: the window of site q is
+    around ``q * scale``, and the tensor stride stays as it is.
     """
 
     size: tuple[int, ...]
@@ -27,6 +28,7 @@ class Window(NamedTuple):
     start: tuple[int, ...]
     taps: Offsets | None = None
     row_major: bool = False
+    scale: tuple[int, ...] = ()
 
     @classmethod
     def box(
@@ -43,6 +45,13 @@ class Window(NamedTuple):
         return cls(size, dilation, tuple(f * d for f, d in zip(firsts, dilation, strict=True)))
 
     @classmethod
+    def padded(
+        cls, size: tuple[int, ...], dilation: tuple[int, ...], padding: tuple[int, ...]
+    ) -> Window:
+        """That of a dense layer."""
+        return cls(size, dilation, tuple(-each for each in padding))
+
+    @classmethod
     def listing(cls, taps: Offsets, dilation: tuple[int, ...]) -> Window:
         size = tuple(max(axis) - min(axis) + 1 for axis in zip(*taps, strict=True))
         return cls(size, dilation, (0,) * len(size), taps)
@@ -54,11 +63,22 @@ class Window(NamedTuple):
     @property
     def symmetric(self) -> bool:
         """Whether reversing the order of the offsets negates them."""
+        if self.scale:
+            return False
         if self.taps is not None:
             negated = tuple(tuple(-step for step in tap) for tap in self.taps)
             return not any(self.start) and self.taps[::-1] == negated
         axes = zip(self.size, self.dilation, self.start, strict=True)
         return all(2 * start + (size - 1) * dilation == 0 for size, dilation, start in axes)
+
+    @property
+    def skew(self) -> tuple[int, ...]:
+        """Along each axis, the least offset plus the largest. A centred window has none."""
+        ends = [size - 1 for size in self.size]
+        if self.taps is not None:
+            ends = [min(axis) + max(axis) for axis in zip(*self.taps, strict=True)]
+        axes = zip(self.start, ends, self.dilation, strict=True)
+        return tuple([2 * start + end * dilation for start, end, dilation in axes])
 
     def checked(self) -> Window:
         if self.volume > MAX_VOLUME:

@@ -31,6 +31,7 @@ class Convolution(Windowed):
         kernel_size: PerAxis | Kernel,
         stride: PerAxis = 1,
         *,
+        padding: PerAxis | None = None,
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
@@ -39,7 +40,7 @@ class Convolution(Windowed):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(kernel_size, stride, dilation, expand, dims)
+        super().__init__(kernel_size, stride, dilation, expand, padding, dims)
         self.in_channels = checks.positive("in_channels", in_channels)
         self.out_channels = checks.positive("out_channels", out_channels)
         self.groups = checks.positive("groups", groups)

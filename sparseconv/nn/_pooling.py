@@ -22,6 +22,7 @@ class _Pool(Windowed):
         kernel_size: PerAxis | Kernel,
         stride: PerAxis | None = None,
         *,
+        padding: PerAxis | None = None,
         dilation: PerAxis = 1,
         expand: bool = False,
         dims: int | None = None,
@@ -30,7 +31,7 @@ class _Pool(Windowed):
             if isinstance(kernel_size, Kernel):
                 raise ValueError(f"{type(self).__name__}: a Kernel needs a stride, got None")
             stride = kernel_size
-        super().__init__(kernel_size, stride, dilation, expand, dims)
+        super().__init__(kernel_size, stride, dilation, expand, padding, dims)
 
     def forward(self, x: SparseTensor, onto: SparseTensor | Grid | None = None) -> SparseTensor:
         outputs = self._grids(x, onto)[1]

@@ -14,13 +14,13 @@ from sparseconv.geometry.window import Window
 from sparseconv.nn._kernel import Kernel
 from sparseconv.tensor.sparse_tensor import SparseTensor, require_sparse
 
-_SETTINGS = "kernel_size", "stride", "dilation", "expand"
+_SETTINGS = "kernel_size", "stride", "dilation", "expand", "padding"
 
 
 class Windowed(nn.Module):
     """``dims`` is the number of spatial axes, which a class such as `Conv3d` fixes.
 
-    ``kernel_size``, ``stride``, ``dilation`` and ``expand`` can be assigned.
+    ``kernel_size``, ``stride``, ``padding``, ``dilation`` and ``expand`` can be assigned.
     """
 
     dims: int
@@ -28,6 +28,7 @@ class Windowed(nn.Module):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     expand = False
+    padding: tuple[int, ...] | None = None
     _is_transposed = False
     _geometry: Geometry
 
@@ -37,6 +38,7 @@ class Windowed(nn.Module):
         stride: PerAxis,
         dilation: PerAxis,
         expand: bool,
+        padding: PerAxis | None,
         dims: int | None,
     ) -> None:
         super().__init__()
@@ -46,24 +48,40 @@ class Windowed(nn.Module):
             allowed = fixed or f"from 1 to {checks.MAX_DIMS}"
             raise ValueError(f"{name}: dims must be {allowed}, got {dims}")
         self.dims = dims
-        self._configure(kernel_size, stride, dilation, expand)
+        self._configure(kernel_size, stride, dilation, expand, padding)
 
     def _configure(
-        self, kernel_size: PerAxis | Kernel, stride: PerAxis, dilation: PerAxis, expand: bool
+        self,
+        kernel_size: PerAxis | Kernel,
+        stride: PerAxis,
+        dilation: PerAxis,
+        expand: bool,
+        padding: PerAxis | None,
     ) -> None:
         stride = checks.per_axis("stride", stride, self.dims)
         dilation = checks.per_axis("dilation", dilation, self.dims)
-        if isinstance(kernel_size, Kernel):
+        padding = None if padding is None else checks.per_axis("padding", padding, self.dims, 0)
+        if not isinstance(kernel_size, Kernel):
+            size = checks.per_axis("kernel_size", kernel_size, self.dims)
+            if padding is None:
+                window = Window.box(size, dilation, stride)
+            else:
+                window = Window.padded(size, dilation, padding)
+        elif padding is None:
             window = kernel_size._window(dilation)
         else:
-            window = Window.box(
-                checks.per_axis("kernel_size", kernel_size, self.dims), dilation, stride
+            raise ValueError(
+                f"{type(self).__name__}: a Kernel's offsets place it, so it takes no padding; "
+                f"got {padding}"
             )
-        self._adopt(window.checked(), stride, expand)
+        self._adopt(window.checked(), stride, expand, padding)
 
-    def _adopt(self, window: Window, stride: tuple[int, ...], expand: bool) -> None:
-        geometry = Geometry(window, stride, self._is_transposed, "reached" if expand else "cells")
-        values = window.size, stride, window.dilation, expand
+    def _adopt(
+        self, window: Window, stride: tuple[int, ...], expand: bool, padding: tuple[int, ...] | None
+    ) -> None:
+        sites: Any = "reached" if expand else "cells"
+        geometry = Geometry(window, stride, self._is_transposed, sites, transient=expand)
+        values = window.size, stride, window.dilation, expand, padding
         vars(self).update(zip(_SETTINGS, values, strict=True), _geometry=geometry)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -79,7 +97,7 @@ class Windowed(nn.Module):
         """A layer that version 0.1 stored keeps the window that it was trained with."""
         super().__setstate__(state)
         if "_window" in state:
-            self._adopt(vars(self).pop("_window"), self.stride, self.expand)
+            self._adopt(vars(self).pop("_window"), self.stride, self.expand, None)
 
     def _grids(self, x: SparseTensor, onto: SparseTensor | Grid | None) -> tuple[Grid, Grid]:
         """Those of the input and the output."""
@@ -109,4 +127,5 @@ class Windowed(nn.Module):
         window = self._geometry.window
         dilation = f", dilation={self.dilation}" if max(self.dilation) > 1 else ""
         offsets = "" if window.taps is None else f", offsets={window.volume}"
-        return f"kernel_size={self.kernel_size}{offsets}, stride={self.stride}{dilation}"
+        padding = "" if self.padding is None else f", padding={self.padding}"
+        return f"kernel_size={self.kernel_size}{offsets}, stride={self.stride}{padding}{dilation}"

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparseconv.backends.contract import (
+    DenseLayout,
     Epilogue,
     Norm,
     Tracking,
@@ -23,11 +24,13 @@ from sparseconv.backends.contract import (
     most_on_lattice,
 )
 from sparseconv.backends.native import STATISTICS
-from sparseconv.functional import convolution, normalisation, pointwise, pooling
+from sparseconv.functional import convolution, dense, normalisation, pointwise, pooling
+from sparseconv.functional.rectified_max import rectified_max
 from sparseconv.functional.unit import unit
 from sparseconv.geometry import rules
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.kernel_map import KernelMap
+from sparseconv.geometry.shape import Shape
 from sparseconv.geometry.window import Window
 from sparseconv.program.program import ABSENT, Kind, Step, Type
 
@@ -65,7 +68,11 @@ class Operation:
 
 @dataclass(frozen=True)
 class Derive(Operation):
-    """A grid at a tensor ``stride``, by a ``rule`` from another."""
+    """A grid at a tensor ``stride``, by a ``rule`` from another.
+
+    The bounds of a `Reach` have their resizes alone. Its second input is their root: an array of
+    int64, in the halves that a program's types can name.
+    """
 
     rule: rules.Rule
     stride: tuple[int, ...]
@@ -75,15 +82,27 @@ class Derive(Operation):
         return type(self.rule).__name__.lower()
 
     def attributes(self) -> dict[str, Any]:
-        attributes = self.rule._asdict()
-        if isinstance(self.rule, rules.Reach):
-            offsets = attributes.pop("window").offsets(attributes.pop("units"))
-            most = most_on_lattice(offsets, self.rule.lattice)
-            attributes |= {"offsets": flattened(offsets), "most": most}
-        return attributes
+        if not isinstance(self.rule, rules.Reach):
+            return self.rule._asdict()
+        offsets, lattice, _, scale, divides = self.rule.expansion()
+        resizes = () if self.rule.bounds is None else self.rule.bounds.resizes
+        return {
+            "offsets": flattened(offsets),
+            "most": most_on_lattice(offsets, lattice),
+            "lattice": lattice,
+            "scale": scale,
+            "divides": divides,
+            "resizes": [number for resize in resizes for number in flattened(resize)],
+        }
 
-    def run(self, source: Grid) -> Grid:
-        return source._derived(self.rule, self.stride, None)
+    def run(self, source: Grid, root: Tensor | None = None) -> Grid:
+        rule: Any = self.rule
+        if root is not None:
+            bounds = Shape.of(tuple(root.view(torch.int64).tolist()))
+            for resize in rule.bounds.resizes:
+                bounds = bounds.resized(self.name, resize)
+            rule = rule._replace(bounds=bounds)
+        return source._derived(rule, self.stride, None)
 
 
 @dataclass(frozen=True)
@@ -96,7 +115,8 @@ class Map(Operation):
     symmetric: bool  # whether its transpose is the same table with the offsets mirrored
 
     def attributes(self) -> dict[str, Any]:
-        return {"offsets": flattened(self.window.offsets(self.stride)), "symmetric": self.symmetric}
+        offsets = flattened(self.window.offsets(self.stride))
+        return {"offsets": offsets, "scale": self.window.scale, "symmetric": self.symmetric}
 
     def run(self, inputs: Grid, outputs: Grid) -> KernelMap:
         return inputs._kernel_map(outputs, self.window)
@@ -297,6 +317,35 @@ class Pool(Operation):
         backward.derive(feats, PoolBackward(self.reduction), over, grad, step.outputs[1])
 
 
+@dataclass(frozen=True)
+class RectifiedMax(Operation):
+    """The largest of zero and each window. Every row that equals it gets the whole gradient."""
+
+    name = "rectified_max"
+
+    def run(self, kmap: KernelMap, feats: Tensor) -> Tensor:
+        return rectified_max(feats, pooling.window_matrix(kmap))
+
+    def differentiate(self, backward: Backward, step: Step, grad: int) -> None:
+        kmap, feats = step.inputs
+        inputs = backward.transposed(kmap), feats, step.outputs[0], grad
+        backward.derive(feats, RectifiedMaxBackward(), *inputs)
+
+
+@dataclass(frozen=True)
+class Dense(Operation):
+    """A dense tensor, as features with a row for each sample. It is recorded with no gradient."""
+
+    name = "dense"
+    layout: DenseLayout
+
+    def attributes(self) -> dict[str, Any]:
+        return self.layout._asdict()
+
+    def run(self, grid: Grid, feats: Tensor) -> Tensor:
+        return dense.to_dense(feats, grid, self.layout).flatten(1)
+
+
 # Only backward programs have these, and the twin needs none of those.
 
 
@@ -333,6 +382,13 @@ class PoolBackward(Operation):
 
     name = "pool_backward"
     reduction: str
+
+
+@dataclass(frozen=True)
+class RectifiedMaxBackward(Operation):
+    """Of the transposed map, the features, their maxima and the gradient."""
+
+    name = "rectified_max_backward"
 
 
 @dataclass(frozen=True)

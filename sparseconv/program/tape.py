@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextvars
+import math
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from sparseconv.backends import torch_internals as internals
 from sparseconv.backends._options import chosen
 from sparseconv.backends.checks import FLOATS
-from sparseconv.backends.contract import Norm, Tracking
+from sparseconv.backends.contract import DenseLayout, Norm, Tracking
 from sparseconv.backends.torch_internals import (
     count_dispatch_modes,
     is_transforming,
@@ -24,6 +26,8 @@ from sparseconv.backends.torch_internals import (
 from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.layer import Geometry
+from sparseconv.geometry.rules import Reach, Rule
+from sparseconv.geometry.shape import Shape
 from sparseconv.geometry.window import Window
 from sparseconv.program import operations as ops
 from sparseconv.program.compiled import Run
@@ -36,6 +40,13 @@ from sparseconv.program.weights import PLAIN, Weights
 _GRID, _MAP, _FEATURES, _ARRAY = Kind
 _NO_NORM = (ABSENT,) * 4
 _ROW_BY_ROW = [Geometry(Window.box((1,) * dims, (1,) * dims), (1,) * dims) for dims in range(8)]
+_MOST_DENSE = 2**28  # elements. A program keeps its result in its arena, and gives out a copy.
+
+
+@lru_cache(maxsize=256)
+def _root_array(root: tuple[int, ...], device: torch.device, stream: Any) -> Tensor:
+    """Each ``stream`` has its own, so that none is freed while another still reads it."""
+    return torch.tensor(root, dtype=torch.int64, device=device).view(torch.int32)
 
 
 class Tape:
@@ -108,10 +119,29 @@ class Tape:
                 store.check_unwritten(store.sites)
             made: tuple[Any, ...] = None, None, ()
             if grid._origin is not None:
-                source, rule = grid._origin
-                made = ops.Derive, (rule, grid._stride), (self._grid(source),)
+                made = self._derivation(*grid._origin, grid._stride)
             entry: Any = *made, _GRID, torch.int32, len(grid._stride) + 1, ABSENT, False
             number = self._numbers[store] = self._add(entry, grid)
+            if (
+                grid._shape is not None
+            ):  # now, as a program can start only once its inputs are known
+                self._root(grid._shape)
+        return number
+
+    def _derivation(self, source: Grid, rule: Rule, stride: tuple[int, ...]) -> tuple[Any, ...]:
+        inputs: tuple[int, ...] = (self._grid(source),)
+        if isinstance(rule, Reach):
+            inputs += (ABSENT if rule.bounds is None else self._root(rule.bounds),)
+            if rule.bounds is not None:
+                rule = rule._replace(bounds=Shape((), (), rule.bounds.resizes))
+        return ops.Derive, (rule, stride), inputs
+
+    def _root(self, shape: Shape) -> int:
+        key = Shape, shape.root
+        number = self._numbers.get(key)
+        if number is None:
+            array = _root_array(shape.root, self._device, self._state[-1])
+            number = self._numbers[key] = self._array(array)
         return number
 
     def _map(self, window: Window, inputs: Grid, outputs: Grid, transposed: bool) -> int:
@@ -247,7 +277,21 @@ class Tape:
                 (reduce, 0),
             )
         values = over, self._features(feats, inputs)
-        return self._step(ops.Pool, arguments, values, feats.dtype, feats.shape[1], outputs)
+        form = feats.dtype, feats.shape[1], outputs
+        if reduce == "rectified_max":
+            return self._step(ops.RectifiedMax, (), values, *form)
+        return self._step(ops.Pool, arguments, values, *form)
+
+    def dense(self, feats: Pending, layout: DenseLayout) -> Pending | None:
+        """In training the model holds ``feats``, so its program would end before this step."""
+        grid, size = feats.grid, feats.shape[1] * math.prod(layout.shape)
+        if feats.requires_grad or not 0 < layout.samples * size <= _MOST_DENSE:
+            return None
+        values, origins = (
+            (self._grid(grid), feats.number),
+            grid._origins(layout.samples, grid.stride),
+        )
+        return self._step(ops.Dense, (layout,), values, feats.dtype, size, origins)
 
     def normalise(self, feats: Pending, norm: Norm, tracking: Tracking | None) -> Pending | None:
         mean, var, weight, bias, eps = norm

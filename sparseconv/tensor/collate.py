@@ -97,7 +97,9 @@ def _covers(rows: Tensor, x: SparseTensor) -> bool:
     if rows.ndim != 1 or len(rows) < len(x) or not len(rows):
         return rows.shape == (len(x),)
     least, most = map(int, rows.long().aminmax())
-    return least == 0 and most == len(x) - 1 and bool(rows.long().bincount().all())
+    if least < -1 or most != len(x) - 1:  # -1 is a point that has no voxel
+        return False
+    return bool((rows.long() + 1).bincount()[1:].all())
 
 
 def _is_in_order(rows: Tensor) -> bool:
@@ -108,7 +110,9 @@ def _is_in_order(rows: Tensor) -> bool:
 
 def _stack(tensors: list[SparseTensor]) -> SparseTensor:
     def form(x: SparseTensor) -> str:
-        return f"{x.features.shape[1]} channels of {x.dtype} at stride {x.stride} on {x.device}"
+        shape = "" if x.grid.shape is None else f" in the shape {x.grid.shape}"
+        sites = f"at stride {x.stride}{shape} on {x.device}"
+        return f"{x.features.shape[1]} channels of {x.dtype} {sites}"
 
     coords, batch_size = [], 0
     for index, x in enumerate(tensors):
@@ -119,5 +123,5 @@ def _stack(tensors: list[SparseTensor]) -> SparseTensor:
         coords.append(x.coords + torch.tensor([batch_size] + [0] * len(x.stride), device=x.device))
         batch_size += max(x.batch_size, 1)
     sites = Sites(checks.to_int32("collate: coords", torch.cat(coords)))
-    grid = Grid._of(sites, tensors[0].stride, batch_size)
+    grid = Grid._of(sites, tensors[0].stride, batch_size, None, tensors[0]._grid._shape)
     return on_grid(torch.cat([x.features for x in tensors]), grid)

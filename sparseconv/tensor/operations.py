@@ -11,6 +11,7 @@ from sparseconv.backends import checks
 from sparseconv.backends.contract import Epilogue
 from sparseconv.functional import convolution, pooling, recording
 from sparseconv.functional.recording import Operand
+from sparseconv.functional.rectified_max import rectified_max
 from sparseconv.functional.unit import unit
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.layer import Geometry
@@ -49,14 +50,16 @@ def convolve(
 
 
 def pool(op: str, x: SparseTensor, reduce: str, geometry: Geometry, outputs: Grid) -> SparseTensor:
-    """``reduce`` is one of `pooling.pool_windows`. A transposed geometry gives unpooling."""
+    """``reduce`` is "rectified_max" or one of `pool_windows`. A transposed geometry unpools."""
     feats, inputs = x._operand(), x._grid
     checks.floating(op, feats)
     recorder = recording.current()
     if recorder and (out := recorder.pool(feats, reduce, geometry, inputs, outputs)):
         return on_grid(out, outputs)
-    kmap = geometry.kernel_map(inputs, outputs)
-    return on_grid(pooling.pool_windows(recording.computed(feats), kmap, reduce), outputs)
+    feats, kmap = recording.computed(feats), geometry.kernel_map(inputs, outputs)
+    if reduce == "rectified_max":
+        return on_grid(rectified_max(feats, pooling.window_matrix(kmap)), outputs)
+    return on_grid(pooling.pool_windows(feats, kmap, reduce), outputs)
 
 
 def pool_samples(op: str, x: SparseTensor, reduce: str, origins: Grid) -> SparseTensor:

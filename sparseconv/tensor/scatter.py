@@ -2,41 +2,57 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
+from sparseconv.backends.contract import DenseLayout
 from sparseconv.backends.torch_internals import assume
+from sparseconv.functional import dense, recording
+from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
 
 
-def to_dense(
-    features: Tensor, grid: Grid, shape: PerAxis | None, origin: Sequence[int] | None
-) -> Tensor:
-    """See `SparseTensor.dense`."""
-    dims, coords = len(grid.stride), grid._sites.coords.long()
-    start = [0] * dims if origin is None else list(origin)
+def to_dense(feats: Operand, grid: Grid, layout: DenseLayout) -> Tensor:
+    """Callers have checked that every site has a place in ``layout``."""
+    if (recorder := recording.recorder_of(feats)) and (out := recorder.dense(feats, layout)):
+        return out.computed().view(layout.sizes(feats.shape[1]))
+    return dense.to_dense(recording.computed(feats), grid, layout)
+
+
+def layout_of(grid: Grid, shape: PerAxis | None, origin: Sequence[int] | None) -> DenseLayout:
+    """For the arguments of `SparseTensor.dense`. A bounded grid's sites need no look."""
+    dims = len(grid.stride)
+    start = (0,) * dims if origin is None else tuple(map(int, origin))
     if len(start) != dims:
         raise ValueError(f"dense: origin must have {dims} values, got {origin!r}")
-    index = (coords[:, 1:] - coords.new_tensor(start)) // coords.new_tensor(grid.stride)
-    size = _needed(index) if shape is None else list(checks.per_axis("shape", shape, dims))
+    size = None if shape is None else checks.per_axis("shape", shape, dims)
+    bounds = None if any(start) else grid.shape
+    if bounds is not None and (size is None or all(map(operator.le, bounds, size))):
+        size = size or bounds
+    else:
+        size = holding(grid, size, start)
+    return DenseLayout(grid.batch_size, size, start, grid.stride)
+
+
+def holding(grid: Grid, size: tuple[int, ...] | None, start: tuple[int, ...]) -> tuple[int, ...]:
+    """``size`` once every site is seen to lie in it, or else the least that holds them."""
+    coords = grid._sites.coords[:, 1:].long()
+    index = (coords - coords.new_tensor(start)) // coords.new_tensor(grid.stride)
 
     def explain(_: int) -> str:
         if (index < 0).any():
-            least = coords[:, 1:].amin(0).tolist()
-            return f"dense: sites reach down to {least}, below the origin {start}"
-        return f"dense: the sites need shape {_needed(index)}, got {size}"
+            least = coords.amin(0).tolist()
+            return f"dense: sites reach down to {least}, below the origin {list(start)}"
+        return f"dense: the sites need shape {_needed(index)}, got {list(size or ())}"
 
-    outside = index < 0 if shape is None else (index < 0) | (index >= index.new_tensor(size))
+    outside = index < 0 if size is None else (index < 0) | (index >= index.new_tensor(size))
     checks.none_of(outside.any(1), "dense: the sites must lie inside the shape", explain)
-    out = features.new_zeros(grid.batch_size, features.shape[1], *size)
-    place: Any = coords[:, 0], slice(None), *index.unbind(1)
-    out[place] = features
-    return out
+    return tuple(_needed(index)) if size is None else size
 
 
 def _needed(index: Tensor) -> list[int]:

@@ -17,8 +17,7 @@ from sparseconv.backends.torch_internals import pytree
 from sparseconv.functional import pointwise, recording
 from sparseconv.functional.recording import Deferred, Operand
 from sparseconv.geometry.grid import Grid, united
-from sparseconv.tensor import checkpointing
-from sparseconv.tensor.scatter import to_dense
+from sparseconv.tensor import checkpointing, scatter
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -53,15 +52,16 @@ class SparseTensor(_Fields):
         *,
         stride: PerAxis = 1,
         batch_size: int | None = None,
+        shape: PerAxis | None = None,
         grid: Grid | None = None,
     ) -> None:
         if coords is not None and grid is not None:
             raise TypeError("SparseTensor: expected coords or a grid, got both")
         sites: Any = coords if grid is None else grid
         if not isinstance(sites, Grid):
-            sites = Grid(sites, stride=stride, batch_size=batch_size)
-        elif stride != 1 or batch_size is not None:
-            raise ValueError("SparseTensor: a Grid has its own stride and batch_size")
+            sites = Grid(sites, stride=stride, batch_size=batch_size, shape=shape)
+        elif stride != 1 or batch_size is not None or shape is not None:
+            raise ValueError("SparseTensor: a Grid has its own stride and batch_size, and shape")
         self._features, self._grid = _fitting(features, sites), sites
         if not torch.is_grad_enabled() and checkpointing.is_reentrant():
             self._is_checkpointed = True
@@ -159,9 +159,11 @@ class SparseTensor(_Fields):
     def dense(self, shape: PerAxis | None = None, origin: Sequence[int] | None = None) -> Tensor:
         """The contiguous tensor [batch_size, C, *shape] with site p at ``(p - origin) // stride``.
 
-        ``origin`` defaults to zero, and ``shape`` to the least that holds every site.
+        ``origin`` defaults to zero, and ``shape`` to that of a bounded grid, or else to the least
+        that holds every site.
         """
-        return to_dense(recording.computed(self._operand()), self._grid, shape, origin)
+        layout = scatter.layout_of(self._grid, shape, origin)
+        return scatter.to_dense(self._operand(), self._grid, layout)
 
     def __add__(self, other: SparseTensor) -> SparseTensor:
         """The sum on the union of the sites: the left operand's rows, then the new ones."""

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.blas._matrix import fixed
 from sparseconv.functional import recording
 from sparseconv.functional.pooling import group_matrix
 from sparseconv.geometry.grid import Grid, distinct
+from sparseconv.geometry.shape import Shape
 from sparseconv.tensor import sampling
+from sparseconv.tensor.binning import bin_points
 from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
 
 Array = Tensor | np.ndarray
@@ -33,6 +36,9 @@ def voxelize(
     *,
     batch: Array | None = None,
     reduce: str = "mean",
+    bounds: Sequence[Sequence[float]] | Array | None = None,
+    max_voxels: int | None = None,
+    max_points: int | None = None,
 ) -> Voxels:
     """Merge ``points`` [P, D] with ``features`` [P, C] into voxels.
 
@@ -40,18 +46,48 @@ def voxelize(
     ``batch`` [P]. Voxels come in the order of their first points, and take the "mean", "sum",
     "max" or "first" of their points' features. Returns the tensor ``x`` and ``inverse``,
     int64 [P], such that ``x.features[inverse]`` has a row for each point.
+
+    ``bounds`` is a lower and an upper corner. Voxels then count from the lower one, in a bounded
+    grid. Each sample keeps its first ``max_voxels``, and each voxel its first ``max_points``. A
+    point that has no voxel gets -1 in ``inverse``.
     """
     if reduce not in _REDUCTIONS:
         raise ValueError(f"voxelize: reduce must be one of {_REDUCTIONS}, got {reduce!r}")
+    for name, limit in (("max_voxels", max_voxels), ("max_points", max_points)):
+        if limit is not None:
+            checks.positive(f"voxelize: {name}", limit)
+    shape = None
+    if bounds is not None:
+        points, shape = _in_bounds(as_tensor("voxelize: points", points), voxel_size, bounds)
     located, batch_size = _located("voxelize", points, voxel_size, batch)
     features = _features("voxelize", features, located)
     if reduce != "first":
         checks.floating("voxelize", features)
-    voxels = checks.to_int32("voxelize: points / voxel_size", located.detach().floor())
-    sites, inverse = distinct(voxels)
-    merged = sampling.merge_rows(features, group_matrix(inverse, sites.coords.shape[0]), reduce)
-    grid = Grid._of(sites, (1,) * (located.shape[1] - 1), batch_size)
-    return Voxels(on_grid(merged, grid), inverse.long())
+    cells, ones = located.detach().floor(), (1,) * (located.shape[1] - 1)
+    if shape is None and max_voxels is None and max_points is None:
+        sites, inverse = distinct(checks.to_int32("voxelize: points / voxel_size", cells))
+        members = group_matrix(inverse, sites.coords.shape[0])
+    else:
+        sites, inverse, kept, voxels, _ = bin_points(cells, shape, max_voxels, max_points)
+        members = fixed(voxels, kept, (len(sites.coords), len(cells)), is_sorted=True)
+    grid = Grid._of(sites, ones, batch_size, None, None if shape is None else Shape.of(shape))
+    return Voxels(on_grid(sampling.merge_rows(features, members, reduce), grid), inverse.long())
+
+
+def _in_bounds(
+    points: Tensor, voxel_size: float | Sequence[float], bounds: Any
+) -> tuple[Tensor, tuple[int, ...]]:
+    """The points from the lower corner, and the nearest whole number of voxels to the upper one."""
+    corners = np.array(bounds.tolist() if isinstance(bounds, Tensor) else bounds, dtype=np.float64)
+    if corners.shape != (2, *points.shape[1:]) or not np.isfinite(corners).all():
+        raise ValueError(
+            f"voxelize: bounds must be a lower and an upper corner for points "
+            f"{list(points.shape)}, got {corners.tolist()}"
+        )
+    low, high = torch.from_numpy(corners)
+    sizes = (_in_voxels("voxelize", (high - low).reshape(1, -1), voxel_size)[0] + 0.5).floor()
+    shape = checks.per_axis("voxelize: the voxels in bounds", [*map(int, sizes)], len(sizes))
+    return points.double() - low.to(points.device), shape
 
 
 def splat(

@@ -7,7 +7,6 @@
 
 #include "bindings/casters.h"
 #include "common/batch_norm.h"
-#include "common/ops.h"
 
 namespace sparseconv::bindings {
 
@@ -61,12 +60,6 @@ inline void tracked_batch_norm(Matrix feats, Norm norm, int source, Ptr<int64_t>
   batch_norm(feats, norm, Source(source), tracking, residual, relu, out, statistics, context);
 }
 
-inline void reach_by_parts(Sites sites, Array<const int64_t> offsets, int most,
-                           const std::vector<int32_t>& lattice, const std::vector<int64_t>& bounds,
-                           Array<int32_t> coords, Ptr<CellStatus> status, Context& context) {
-  reach(sites, {offsets, most, lattice, bounds}, coords, status, context);
-}
-
 template <class... Extra>
 void define_operations(py::module_& module, const Extra&... extra) {
   py::class_<Settings>(module, "Settings", py::module_local())
@@ -84,10 +77,6 @@ void define_operations(py::module_& module, const Extra&... extra) {
   module.def("batch_norm_backward",
              &with_context<batch_norm_backward, Matrix, Floats, Floats, Floats, bool, bool, Floats,
                            Floats, Floats, Floats>,
-             extra...);
-  module.def("reach",
-             &with_context<reach_by_parts, Sites, Array<const int64_t>, int, std::vector<int32_t>,
-                           std::vector<int64_t>, Array<int32_t>, Ptr<CellStatus>>,
              extra...);
 }
 

@@ -5,6 +5,8 @@
 // compared. The choice is made site by site, so nothing has to be measured first.
 #pragma once
 
+#include <vector>
+
 #include "common/types.h"
 
 namespace sparseconv {
@@ -22,8 +24,6 @@ struct Site {
     return site;
   }
 
-  SC_HOST_DEVICE bool is_gap(Sites of) const { return of.has_gaps && at[0] < 0; }
-
   SC_HOST_DEVICE void store(int32_t* coords, int64_t row) const {
     for (int i = 0; i < Width; ++i) coords[row * Width + i] = at[i];
   }
@@ -34,11 +34,12 @@ struct Site {
     return same;
   }
 
-  // False if the site leaves the int32 range, where it must not wrap onto another.
-  SC_HOST_DEVICE bool move(const int64_t* offset) {
+  // Adds `offset`, after multiplying by any `scale`. False if the site leaves the int32 range,
+  // where it must not wrap onto another.
+  SC_HOST_DEVICE bool move(const int64_t* offset, const int32_t* scale = nullptr) {
     bool fits = true;
     for (int i = 1; i < Width; ++i) {
-      const int64_t moved = at[i] + offset[i - 1];
+      const int64_t moved = int64_t(at[i]) * (scale ? scale[i - 1] : 1) + offset[i - 1];
       at[i] = int32_t(moved);
       fits &= at[i] == moved;
     }
@@ -77,7 +78,20 @@ struct SiteReader {
 
 struct Stride {
   int32_t step[kMaxWidth - 1];
+
+  // An axis that has no step gets one.
+  static Stride of(const std::vector<int32_t>& steps) {
+    Stride stride;
+    for (size_t i = 0; i < kMaxWidth - 1; ++i) stride.step[i] = i < steps.size() ? steps[i] : 1;
+    return stride;
+  }
 };
+
+SC_HOST_DEVICE uint64_t mix_bits(uint64_t bits) {
+  constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+  bits *= kGoldenRatio;
+  return (bits ^ bits >> 32) * kGoldenRatio;
+}
 
 // The same, for a table that holds the rows' cells.
 template <int Width>
@@ -156,19 +170,13 @@ class HashTable {
     uint32_t slot;
   };
 
-  SC_HOST_DEVICE static uint64_t mix(uint64_t bits) {
-    constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-    bits *= kGoldenRatio;
-    return (bits ^ bits >> 32) * kGoldenRatio;
-  }
-
   template <int Width>
   SC_HOST_DEVICE Probe start(const Site<Width>& site) const {
     uint64_t key;
-    if (site.pack(key)) return {key, uint32_t(mix(key) >> 32) & mask_};
+    if (site.pack(key)) return {key, uint32_t(mix_bits(key) >> 32) & mask_};
     uint64_t hash = 0;
-    for (int i = 0; i < Width; ++i) hash = mix(hash + uint32_t(site.at[i]));
-    return {kWide | hash >> 32 << 32, uint32_t(mix(hash) >> 32) & mask_};
+    for (int i = 0; i < Width; ++i) hash = mix_bits(hash + uint32_t(site.at[i]));
+    return {kWide | hash >> 32 << 32, uint32_t(mix_bits(hash) >> 32) & mask_};
   }
 
   template <int Width, class Reader>

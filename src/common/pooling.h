@@ -17,6 +17,10 @@ void pool(Matrix feats, Links links, Reduction reduction, Matrix out, int32_t* t
 void pool_backward(Matrix grad, Links transposed, Reduction reduction, const int32_t* tally,
                    Matrix out, const Context& context);
 
+// The gradient of a maximum, where each row of `feats` that equals it gets all of `grad`.
+void spread_to_ties(Floats feats, Floats maxima, Floats grad, Links transposed, Matrix out,
+                    const Context& context);
+
 // Row b of `out` reduces the sites of sample b.
 void pool_samples(Matrix feats, Sites sites, Reduction reduction, Matrix out, int32_t* tally,
                   Context& context);

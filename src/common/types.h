@@ -138,10 +138,7 @@ struct Sites {
   const int32_t* coords;  // [capacity, width]
   Rows rows;
   int width;
-  bool has_gaps = false;  // whether a batch index below zero marks a row that is no site
 };
-
-constexpr int32_t kGap = -1, kBeyondRange = -2;  // such marks
 
 struct Links {
   const int32_t* table;  // [offsets, capacity]

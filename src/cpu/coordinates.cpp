@@ -48,8 +48,7 @@ Survey insert_sites(Sites sites, HashTable table, Stream stream) {
   return {repeated_row, inverted_least, largest};
 }
 
-// Sets `leaders[row]` to the first row of the same cell, or to -1 in a gap. Returns whether a cell
-// overflows.
+// Sets `leaders[row]` to the first row of the same cell. Returns whether a cell overflows.
 template <int Width>
 bool find_leaders(Sites sites, CellReader<Width> read, HashTable table, int32_t* leaders,
                   Stream stream) {
@@ -58,15 +57,12 @@ bool find_leaders(Sites sites, CellReader<Width> read, HashTable table, int32_t*
   parallel_ranges(stream, rows, kRowsPerTask, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
       Site<Width> cell = Site<Width>::load(read.coords, row);
-      if (!cell.snap(read.stride.step) || (sites.has_gaps && cell.at[0] == kBeyondRange))
-        overflow = true;
-      leaders[row] = cell.is_gap(sites) ? -1 : int32_t(table.insert(cell, row, read).slot);
+      if (!cell.snap(read.stride.step)) overflow = true;
+      leaders[row] = int32_t(table.insert(cell, row, read).slot);
     }
   });
   parallel_ranges(stream, rows, kRowsPerTask, [&](int begin, int end) {
-    for (int row = begin; row < end; ++row) {
-      if (leaders[row] >= 0) leaders[row] = table.row(leaders[row]);
-    }
+    for (int row = begin; row < end; ++row) leaders[row] = table.row(leaders[row]);
   });
   return overflow;
 }
@@ -102,7 +98,7 @@ int number_cells(CellReader<Width> read, int rows, const int32_t* leaders, Array
 
 template <int Width>
 void find_neighbours(Sites sites, HashTable hash_table, Sites queries, Array<const int64_t> offsets,
-                     bool mirror, int32_t* table, Stream stream) {
+                     Stride scale, bool mirror, int32_t* table, Stream stream) {
   using Filter = SiteFilter<Width>;
   const SiteReader<Width> read_site{sites.coords}, read_query{queries.coords};
   const int64_t rows = queries.rows.size(), volume = offsets.rows;
@@ -113,7 +109,13 @@ void find_neighbours(Sites sites, HashTable hash_table, Sites queries, Array<con
   parallel_ranges(stream, int(rows), kQueriesPerTask, [&](int begin, int end) {
     uint64_t hashes[kQueriesPerTask];
     int32_t candidates[kQueriesPerTask];
-    for (int row = begin; row < end; ++row) hashes[row - begin] = Filter::hash(read_query(row));
+    for (int row = begin; row < end; ++row) {
+      const Site<Width> query = read_query(row);
+      int64_t growth[Width - 1];
+      for (int i = 0; i < Width - 1; ++i)
+        growth[i] = int64_t(query.at[i + 1]) * (scale.step[i] - 1);
+      hashes[row - begin] = Filter::hash(query) + Filter::hash_step(growth);
+    }
 
     for (int64_t k = 0; k < searched; ++k) {
       const int64_t* offset = offsets.data + k * offsets.cols;
@@ -125,12 +127,12 @@ void find_neighbours(Sites sites, HashTable hash_table, Sites queries, Array<con
       }
       for (int i = 0; i < count; ++i) {
         Site<Width> site = read_query(candidates[i]);
-        if (site.move(offset)) hash_table.prefetch(site);
+        if (site.move(offset, scale.step)) hash_table.prefetch(site);
       }
       for (int i = 0; i < count; ++i) {
         const int row = candidates[i];
         Site<Width> site = read_query(row);
-        const int found = site.move(offset) ? hash_table.find(site, read_site) : -1;
+        const int found = site.move(offset, scale.step) ? hash_table.find(site, read_site) : -1;
         table[k * rows + row] = found;
         if (mirror && found >= 0) table[(volume - 1 - k) * rows + found] = row;
       }
@@ -161,8 +163,7 @@ void cells(Sites sites, const std::vector<int32_t>& stride, Array<int32_t> coord
   const Bytes memory{workspace.data, int64_t(HashTable::bytes(rows))};
   auto* leaders = reinterpret_cast<int32_t*>(memory.data + memory.size);
   with_width(sites.width, [&](auto width) {
-    CellReader<width> read{sites.coords, {}};
-    std::copy_n(stride.begin(), width - 1, read.stride.step);
+    const CellReader<width> read{sites.coords, Stride::of(stride)};
     const bool overflow = find_leaders(sites, read, empty_table(memory, stream), leaders, stream);
     const int found = number_cells(read, rows, leaders, coords, inverse, stream);
     *status = {std::min(found, int(coords.rows)), found, overflow};
@@ -170,9 +171,10 @@ void cells(Sites sites, const std::vector<int32_t>& stride, Array<int32_t> coord
 }
 
 void neighbours(Sites sites, Bytes hash_table, Sites queries, Array<const int64_t> offsets,
-                bool mirror, Ptr<int32_t> table, Stream stream) {
+                const std::vector<int32_t>& scale, bool mirror, Ptr<int32_t> table, Stream stream) {
   with_width(sites.width, [&](auto width) {
-    find_neighbours<width>(sites, HashTable(hash_table), queries, offsets, mirror, table, stream);
+    find_neighbours<width>(sites, HashTable(hash_table), queries, offsets, Stride::of(scale),
+                           mirror, table, stream);
   });
 }
 

@@ -34,7 +34,6 @@ __global__ void insert_sites(Sites sites, HashTable table, SiteFilter filter, Su
 // A cell's place in the output is the number of rows before its first that are firsts too.
 struct CellWork {
   static constexpr int kRowsPerThread = 4, kBlockRows = kBlock * kRowsPerThread;
-  static constexpr uint32_t kNoSlot = ~0u;
 
   Bytes table;
   uint32_t* slots;
@@ -53,8 +52,7 @@ template <int Width>
 __global__ void insert_cells(Sites sites, CellReader<Width> read, HashTable table, CellWork work) {
   const int row = thread_index();
   if (row >= sites.rows.size()) return;
-  const Site<Width> cell = read(row);
-  work.slots[row] = cell.is_gap(sites) ? CellWork::kNoSlot : table.insert(cell, row, read).slot;
+  work.slots[row] = table.insert(read(row), row, read).slot;
 }
 
 // Numbers the firsts within each block, and marks the other rows with -1.
@@ -63,10 +61,8 @@ __global__ void number_firsts(Rows rows, HashTable table, CellWork work) {
   const int start = thread_index() * CellWork::kRowsPerThread, size = rows.size();
   int firsts[CellWork::kRowsPerThread], places[CellWork::kRowsPerThread], total;
 #pragma unroll
-  for (int i = 0; i < CellWork::kRowsPerThread; ++i) {
-    const uint32_t slot = start + i < size ? work.slots[start + i] : CellWork::kNoSlot;
-    firsts[i] = slot != CellWork::kNoSlot && table.row(slot) == start + i;
-  }
+  for (int i = 0; i < CellWork::kRowsPerThread; ++i)
+    firsts[i] = start + i < size && table.row(work.slots[start + i]) == start + i;
   Scan(storage).ExclusiveSum(firsts, places, total);
 #pragma unroll
   for (int i = 0; i < CellWork::kRowsPerThread; ++i) {
@@ -96,8 +92,7 @@ __global__ void write_cells(Sites sites, Stride stride, HashTable table, CellWor
   const int row = thread_index();
   if (row >= sites.rows.size()) return;
   Site<Width> cell = Site<Width>::load(sites.coords, row);
-  if (!cell.snap(stride.step) || (sites.has_gaps && cell.at[0] == kBeyondRange))
-    status->overflow = 1;
+  if (!cell.snap(stride.step)) status->overflow = 1;
   if (!inverse && work.places[row] < 0) return;
   const int first = inverse ? table.row(work.slots[row]) : row;
   const int place = work.block_counts[first / CellWork::kBlockRows] + work.places[first];
@@ -107,8 +102,8 @@ __global__ void write_cells(Sites sites, Stride stride, HashTable table, CellWor
 
 template <int Width>
 __global__ void find_neighbours(Sites sites, HashTable hash_table, SiteFilter filter, Sites queries,
-                                Array<const int64_t> offsets, int searched, bool mirror,
-                                int32_t* table) {
+                                Array<const int64_t> offsets, Stride scale, int searched,
+                                bool mirror, int32_t* table) {
   __shared__ SiteFilter::Hash steps[kOffsetsPerThread];
   const int first = blockIdx.y * kOffsetsPerThread,
             count = min(searched - first, kOffsetsPerThread);
@@ -119,7 +114,10 @@ __global__ void find_neighbours(Sites sites, HashTable hash_table, SiteFilter fi
   if (query >= queries.rows.size()) return;
 
   const Site<Width> origin = Site<Width>::load(queries.coords, query);
-  const SiteFilter::Hash hash = SiteFilter::hash<Width>(origin.at[0], origin.at + 1);
+  uint32_t scaled[Width - 1];
+#pragma unroll
+  for (int i = 0; i < Width - 1; ++i) scaled[i] = uint32_t(origin.at[i + 1]) * scale.step[i];
+  const SiteFilter::Hash hash = SiteFilter::hash<Width>(origin.at[0], scaled);
   const int64_t pitch = queries.rows.capacity;
   uint32_t candidates = 0;
 #pragma unroll
@@ -132,7 +130,8 @@ __global__ void find_neighbours(Sites sites, HashTable hash_table, SiteFilter fi
     Site<Width> site = origin;
     int row = query;
     if (!mirror || k != opposite) {
-      row = site.move(offset(i)) ? hash_table.find(site, SiteReader<Width>{sites.coords}) : -1;
+      const bool fits = site.move(offset(i), scale.step);
+      row = fits ? hash_table.find(site, SiteReader<Width>{sites.coords}) : -1;
       if (mirror && row >= 0) table[opposite * pitch + row] = query;
     }
     table[k * pitch + query] = row;
@@ -166,8 +165,7 @@ void cells(Sites sites, const std::vector<int32_t>& steps, Array<int32_t> coords
   const CellWork work = parts_of<CellWork>(workspace, sites.rows.capacity);
   const HashTable table(work.table);
   const Launch rows = for_each(sites.rows.capacity, stream);
-  Stride stride{};
-  std::copy_n(steps.begin(), std::min<size_t>(steps.size(), kMaxWidth - 1), stride.step);
+  const Stride stride = Stride::of(steps);
   fill_bytes(work.table.data, 0xFF, work.table.size, stream);
   with_width(sites.width, [&](auto width) {
     launch<insert_cells<width()>>(rows, sites, CellReader<width()>{sites.coords, stride}, table,
@@ -181,15 +179,15 @@ void cells(Sites sites, const std::vector<int32_t>& steps, Array<int32_t> coords
 }
 
 void neighbours(Sites sites, Bytes hash_table, Sites queries, Array<const int64_t> offsets,
-                bool mirror, Ptr<int32_t> table, Stream stream) {
+                const std::vector<int32_t>& scale, bool mirror, Ptr<int32_t> table, Stream stream) {
   const int64_t pitch = queries.rows.capacity;
   const int searched = int(mirror ? ceil_div(offsets.rows, 2) : offsets.rows);
   fill_bytes(table + searched * pitch, 0xFF, (offsets.rows - searched) * pitch * 4, stream);
   with_width(sites.width, [&](auto width) {
     launch<find_neighbours<width()>>(for_each(pitch, stream, ceil_div(searched, kOffsetsPerThread)),
                                      sites, SiteFilter::table_in(hash_table),
-                                     SiteFilter(hash_table), queries, offsets, searched, mirror,
-                                     table.data);
+                                     SiteFilter(hash_table), queries, offsets, Stride::of(scale),
+                                     searched, mirror, table.data);
   });
 }
 

@@ -68,4 +68,8 @@ void lower_add_arrays(Builder&, const Step&);
 void lower_pool(Builder&, const Step&);
 void lower_pool_backward(Builder&, const Step&);
 
+void lower_dense(Builder&, const Step&);
+void lower_rectified_max(Builder&, const Step&);
+void lower_rectified_max_backward(Builder&, const Step&);
+
 }  // namespace sparseconv::runtime

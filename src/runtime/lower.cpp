@@ -21,6 +21,9 @@ const std::map<std::string, void (*)(Builder&, const Step&)> kOperations = {
     {"add_arrays", lower_add_arrays},
     {"pool", lower_pool},
     {"pool_backward", lower_pool_backward},
+    {"dense", lower_dense},
+    {"rectified_max", lower_rectified_max},
+    {"rectified_max_backward", lower_rectified_max_backward},
 };
 
 size_t bytes_of(const Plan& plan, int value) {

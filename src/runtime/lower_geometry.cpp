@@ -26,14 +26,27 @@ void lower_cells(Builder& builder, const Step& step) {
   });
 }
 
+// A second input is the shape that the bounds follow from, so that one plan serves every shape.
 void lower_reach(Builder& builder, const Step& step) {
-  const int from = step.inputs[0], to = step.outputs[0];
+  const int from = step.inputs.at(0), root = step.inputs.at(1), to = step.outputs[0];
   const int offsets = builder.offsets(step.integers("offsets"));
+  const int resizes = root == kAbsent ? kAbsent : builder.offsets(step.integers("resizes"));
   builder.add(kGrids, [=, &step](Frame& f, Context& context) {
     const Sites sites = f.sites(from);
-    const Reach rule{offsets_in(f.bytes(offsets), sites.width), int(step.number("most")),
-                     narrowed(step.integers("lattice")), step.integers("bounds")};
-    reach(sites, rule, f.coords(to), {f.status(to)}, context);
+    const Array<int32_t> coords = f.coords(to);
+    Reach rule{offsets_in(f.bytes(offsets), sites.width), int(step.number("most")),
+               narrowed(step.integers("lattice")), narrowed(step.integers("scale")),
+               bool(step.number("divides"))};
+    if (root != kAbsent) {
+      int64_t* bounds = context.take<int64_t>(sites.width - 1);
+      resize_shape(reinterpret_cast<const int64_t*>(f.bytes(root).data),
+                   offsets_in(f.bytes(resizes), sites.width), bounds, context);
+      rule.stored_bounds = bounds;
+    }
+    const Bytes workspace = context.bytes(reach_workspace_bytes(sites.rows.capacity, rule.most));
+    if (context.is_dry) return;
+    count_reached(sites, rule, int(coords.rows), {f.status(to)}, workspace, context.stream);
+    write_reached(sites, rule, coords, workspace, context.stream);
   });
 }
 
@@ -52,12 +65,12 @@ void lower_map(Builder& builder, const Step& step) {
   const Lane lane = builder.lane_of(map);
   const int hash_table = builder.hash_table(inputs, lane);
   builder.plan.tables[map] = {map, false};
-  builder.add(lane, [=](Frame& f, Context& context) {
+  builder.add(lane, [=, scale = narrowed(step.integers("scale"))](Frame& f, Context& context) {
     const Sites sites = f.sites(inputs), queries = f.sites(outputs);
     const Bytes hashed = f.bytes(hash_table), steps = f.bytes(offsets);
     int32_t* table = f.integers(map);
     if (context.is_dry) return;
-    neighbours(sites, hashed, queries, offsets_in(steps, sites.width), mirror, {table},
+    neighbours(sites, hashed, queries, offsets_in(steps, sites.width), scale, mirror, {table},
                context.stream);
   });
 }

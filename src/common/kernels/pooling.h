@@ -97,6 +97,27 @@ struct PoolBackward {
   }
 };
 
+template <class T>
+struct SpreadToTies {
+  const void *feats, *maxima, *grad;
+  Links transposed;
+  Matrix out;
+
+  SC_DEVICE void operator()(int64_t row, int col) const {
+    using Sum = Accumulator<T>;
+    const auto at = [&](const void* matrix, int64_t index) {
+      return Sum(static_cast<const T*>(matrix)[index * out.cols + col]);
+    };
+    const Sum own = at(feats, row);
+    Sum sum = 0;
+    for (int64_t k = 0; k < transposed.offsets; ++k) {
+      const int32_t target = transposed.table[k * transposed.rows.capacity + row];
+      if (target >= 0 && at(maxima, target) == own) sum += at(grad, target);
+    }
+    static_cast<T*>(out.data)[row * out.cols + col] = T(sum);
+  }
+};
+
 // Samples may come in any order. Each run of rows is reduced by itself into a partial result for
 // every sample, and a second pass joins the runs.
 template <class T>
@@ -171,6 +192,14 @@ void pool_backward(Matrix grad, Links transposed, Reduction reduction, const int
                    Matrix out, const Context& context) {
   const Targets targets{transposed.table, transposed.offsets, transposed.rows.capacity, 1};
   spread(grad, targets, reduction, tally, out, context);
+}
+
+void spread_to_ties(Floats feats, Floats maxima, Floats grad, Links transposed, Matrix out,
+                    const Context& context) {
+  with_type(out.dtype, [&](auto zero) {
+    for_elements(out.used(), out.cols, context,
+                 SpreadToTies<decltype(zero)>{feats.data, maxima.data, grad.data, transposed, out});
+  });
 }
 
 void pool_samples(Matrix feats, Sites sites, Reduction reduction, Matrix out, int32_t* tally,

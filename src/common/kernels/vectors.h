@@ -8,6 +8,7 @@
 
 #include <initializer_list>
 
+#include "common/context.h"
 #include "common/numbers.h"
 
 namespace sparseconv {
@@ -27,6 +28,25 @@ void with_vector_width(std::initializer_list<int> sizes, std::initializer_list<c
 template <class To, class From>
 SC_DEVICE To converted(From value) {
   return To(Accumulator<To>(Accumulator<From>(value)));
+}
+
+struct ClearBytes {
+  static constexpr int kUnitBytes = 16, kUnitsPerRow = 256;
+  std::byte* data;
+  int64_t size;
+
+  SC_DEVICE void operator()(int64_t row, int col) const {
+    const int64_t first = (row * kUnitsPerRow + col) * kUnitBytes;
+    if (first + kUnitBytes <= size) return Vector<uint32_t, 4>{}.store(data + first, 0);
+    for (int64_t at = first; at < size; ++at) data[at] = std::byte{0};
+  }
+};
+
+// `data` is aligned to 16 bytes.
+void clear_bytes(void* data, int64_t size, const Context& context) {
+  const int rows = int(ceil_div(size, ClearBytes::kUnitBytes * ClearBytes::kUnitsPerRow));
+  for_elements({nullptr, rows}, ClearBytes::kUnitsPerRow, context,
+               ClearBytes{static_cast<std::byte*>(data), size});
 }
 
 }  // namespace
