@@ -5,6 +5,7 @@ from torch import nn
 
 import sparseconv as sc
 import sparseconv.minkowski as ME
+import sparseconv.spconv.pytorch as spconv
 from sparseconv.minkowski.modules.resnet_block import BasicBlock, Bottleneck
 from sparseconv.minkowski.modules.senet_block import SEBasicBlock
 
@@ -90,6 +91,43 @@ class MinkowskiLayers(nn.Module):
         return points.F, by_sample.index_copy(0, summary.C[:, 0].long(), summary.F)
 
 
+class SpconvLayers(nn.Module):
+    """Called like `support.EveryLayer`, on a native tensor. Some of its rows share a site."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = spconv.SparseSequential(
+            spconv.SubMConv3d(5, 6, 3, indice_key="fine"), nn.BatchNorm1d(6, 0.1), nn.Tanh()
+        )
+        self.down = spconv.SparseSequential(
+            spconv.ConcatTable()
+            .add(spconv.SparseConv3d(6, 3, 3, 2, 1, indice_key="down"))
+            .add(spconv.SparseAvgPool3d(3, 2, 1))
+            .add(spconv.SparseMaxPool3d(3, 2, 1)),
+            spconv.JoinTable(),
+            spconv.SubMConv3d(15, 4, 1),
+            spconv.SparseConvTranspose3d(4, 4, 2, 2, indice_key="up"),
+            spconv.SubMConv3d(4, 4, (1, 3, 3), dilation=2),
+            spconv.SparseInverseConv3d(4, 4, 2, "up"),
+            spconv.SparseInverseConv3d(4, 6, 3, "down"),
+        )
+        self.head = spconv.SubMConv3d(6, 3, 3, indice_key="fine")
+        self.summaries = nn.ModuleList([spconv.SparseGlobalAvgPool(), spconv.SparseGlobalMaxPool()])
+
+    def forward(self, x):
+        coords, features = x.coords.long(), x.features
+        if len(coords):  # into the shape, by whole cells of the coarse level
+            coords[:, 1:] -= coords[:, 1:].amin(0) // 4 * 4
+        if not coords.is_meta:
+            twice = torch.nonzero(coords[:, 1] % 2 == 0)[:, 0]
+            coords = torch.cat([coords, coords[twice]])
+            features = torch.cat([features, features.index_select(0, twice) / 2])
+        y = self.stem(spconv.SparseConvTensor(features, coords.int(), [24] * 3, x.batch_size))
+        y = self.head(self.down(y) + y)
+        summaries = [y.dense().flatten(2).mean(2) * 64, *(pool(y) for pool in self.summaries)]
+        return y.features[: len(x)], torch.cat(summaries, 1)
+
+
 def _stage(block, width, planes, depth, stride=1):
     out, shortcut = planes * block.expansion, None
     if stride > 1 or width != out:
@@ -156,6 +194,65 @@ def small_variant(bottleneck=False):
 def minkowski(x):
     """The tensor ``x``, in a manager of its own."""
     return ME.SparseTensor(x.features, x.coords, list(x.stride))
+
+
+def spconv_tensor(x, shape=None):
+    """The tensor ``x``, in the least shape that holds it unless one is given."""
+    shape = x.coords[:, 1:].amax(0) + 1 if shape is None else shape
+    return spconv.SparseConvTensor(x.features, x.coords.clone(), shape, x.batch_size)
+
+
+def spconv_unit(conv):
+    norm = nn.BatchNorm1d(conv.out_channels, eps=1e-3, momentum=0.01)
+    return spconv.SparseSequential(conv, norm, nn.ReLU())
+
+
+class SpconvBlock(spconv.SparseModule):
+    """A residual block, as detectors spell it."""
+
+    def __init__(self, width, key=None):
+        super().__init__()
+        self.conv1, self.conv2 = (
+            spconv.SubMConv3d(width, width, 3, padding=1, indice_key=key) for _ in range(2)
+        )
+        self.bn1, self.bn2, self.relu = nn.BatchNorm1d(width), nn.BatchNorm1d(width), nn.ReLU()
+
+    def forward(self, x):
+        out = self.conv1(x)
+        out = out.replace_feature(self.bn1(out.features))
+        out = self.conv2(out.replace_feature(self.relu(out.features)))
+        out = out.replace_feature(self.bn2(out.features))
+        return out.replace_feature(self.relu(out.features + x.features))
+
+
+class SpconvUNet(spconv.SparseModule):
+    """Two levels below the input's, whose layers of size 2 drop the cells at an odd edge."""
+
+    def __init__(self, in_channels, classes, width=8):
+        super().__init__()
+        self.stem = spconv_unit(spconv.SubMConv3d(in_channels, width, 3, indice_key="subm0"))
+        self.downs, self.ups, self.tails = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        for level in range(2):
+            down = spconv.SparseConv3d(width, width, 2, 2, bias=False, indice_key=f"down{level}")
+            self.downs.append(
+                spconv.SparseSequential(spconv_unit(down), SpconvBlock(width, f"subm{level + 1}"))
+            )
+            self.ups.append(
+                spconv_unit(spconv.SparseInverseConv3d(width, width, 2, f"down{level}"))
+            )
+            tail = spconv.SubMConv3d(2 * width, width, 3, indice_key=f"subm{level}")
+            self.tails.append(spconv_unit(tail))
+        self.head = spconv.SubMConv3d(width, classes, 1)
+
+    def forward(self, x):
+        x, skips = self.stem(x), []
+        for down in self.downs:
+            skips.append(x)
+            x = down(x)
+        for up, tail in zip(self.ups[::-1], self.tails[::-1], strict=True):
+            x = up(x)
+            x = tail(x.replace_feature(torch.cat((x.features, skips.pop().features), dim=1)))
+        return self.head(x)
 
 
 def randomised(net):

@@ -8,6 +8,7 @@ from torch import nn
 
 import sparseconv as sc
 import sparseconv.minkowski as ME
+import sparseconv.spconv.pytorch as spconv
 
 CHANNELS = 4
 
@@ -40,7 +41,7 @@ class Native:
     def pool(self, kind, size, stride):
         return getattr(sc.nn, f"{kind}Pool3d")(size, stride)
 
-    def unpool(self):
+    def unpool(self, channels):
         return sc.nn.Unpool3d(2)
 
     def summary(self, kind):
@@ -83,7 +84,7 @@ class Minkowski(Native):
     def pool(self, kind, size, stride):
         return getattr(ME, f"Minkowski{kind}Pooling")(size, stride, dimension=3)
 
-    def unpool(self):
+    def unpool(self, channels):
         return ME.MinkowskiPoolingTranspose(2, 2, dimension=3)
 
     def summary(self, kind):
@@ -137,7 +138,70 @@ class Torch(Native):
         return parts[0].with_features(torch.cat([part.features for part in parts], dim=1))
 
 
-FRONT_ENDS = {"nn": Native(), "minkowski": Minkowski(), "torch": Torch()}
+class Keyed(spconv.SparseModule):
+    """A strided layer or an inverse, whose key is the extent of the coarser of its levels."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        x, extent = x.shadow_copy(), x.spatial_shape[0]
+        self.layer.indice_key = key = extent if self.layer.inverse else extent // 2
+        if not self.layer.inverse:
+            x.indice_dict = {other: each for other, each in x.indice_dict.items() if other != key}
+        return self.layer(x)
+
+
+class Spconv(Torch):
+    """All strided layers have one window, so that the tensors of a level have the same rows."""
+
+    def given(self, x):
+        return spconv.SparseConvTensor(x.features, x.coords, [8] * 3, x.batch_size)
+
+    def features(self, x):
+        return x if isinstance(x, torch.Tensor) else x.features
+
+    def replace(self, x, features):
+        return x.replace_feature(features)
+
+    def conv(self, rng, a, b, size, stride=1):
+        bias, dilation = rng.random() < 0.4, rng.choice([1, 1, 2])
+        if stride > 1:
+            return Keyed(spconv.SparseConv3d(a, b, 3, 2, 1, bias=bias))
+        size = (1, 3, 3) if size == 2 else size
+        return spconv.SubMConv3d(a, b, size, dilation=dilation, bias=bias)
+
+    def up(self, a, b, size):
+        return Keyed(spconv.SparseInverseConv3d(a, b, 3, None))
+
+    def grow(self, a, b):
+        return spconv.SparseConvTranspose3d(a, b, 3, 2, 1)
+
+    def pool(self, kind, size, stride):
+        layer = spconv.pool.SparseMaxPool if kind == "Max" else spconv.pool.SparseAvgPool
+        return Keyed(layer(3, 3, 2, 1)) if stride > 1 else layer(3, 3, subm=True)
+
+    def unpool(self, channels):
+        return self.up(channels, channels, 3)
+
+    def summary(self, kind):
+        return spconv.SparseGlobalMaxPool() if kind == "Max" else spconv.SparseGlobalAvgPool()
+
+    def norm(self, channels, **settings):
+        return spconv.SparseSequential(nn.BatchNorm1d(channels, **settings))
+
+    def activation(self, name, **settings):
+        return spconv.SparseSequential(getattr(nn, name)(**settings))
+
+    def add(self, a, b, in_place):
+        return a.__iadd__(b) if in_place else a + b
+
+    def cat(self, parts):
+        return spconv.JoinTable()(parts)
+
+
+FRONT_ENDS = {"nn": Native(), "minkowski": Minkowski(), "torch": Torch(), "spconv": Spconv()}
 UNKNOWN = {
     "sine": lambda features: features.sin(),
     "across rows": lambda features: features - features.mean(0),
@@ -230,7 +294,7 @@ class RandomNetwork(nn.Module):
             layer = front.pool(rng.choice(["Avg", "Sum", "Max"]), size, stride)
             self._layer(source, layer, (level + stride - 1, a))
         elif kind == "up" and level and rng.random() < 0.3:
-            self._layer(source, front.unpool(), (level - 1, a))
+            self._layer(source, front.unpool(a), (level - 1, a))
         elif kind == "up" and level:
             self._unit(source, level - 1, front.up(a, b, rng.choice([2, 3])), b)
         elif kind == "linear":

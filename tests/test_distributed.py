@@ -13,8 +13,9 @@ from torch.testing import assert_close
 
 import sparseconv as sc
 import sparseconv.minkowski as ME
+import sparseconv.spconv.pytorch as spconv
 
-from networks import MinkUNet, minkowski, small_variant
+from networks import MinkUNet, SpconvUNet, minkowski, small_variant, spconv_tensor
 from support import cloud
 
 
@@ -30,6 +31,7 @@ def _group(monkeypatch):
 FRONT_ENDS = {
     "nn": (lambda: sc.models.MinkUNet(3, 2, small_variant()), lambda x: x),
     "minkowski": (lambda: MinkUNet(3, 2, small_variant()), minkowski),
+    "spconv": (lambda: SpconvUNet(3, 2), spconv_tensor),
 }
 
 
@@ -60,7 +62,9 @@ def test_data_parallel(device, front_end, optimised, unused):
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
-@pytest.mark.parametrize("parts", [(), (sc.nn.ConvNormAct, ME.MinkowskiConvolution)])
+@pytest.mark.parametrize(
+    "parts", [(), (sc.nn.ConvNormAct, ME.MinkowskiConvolution, spconv.conv.SparseConvolution)]
+)
 def test_fully_shard(front_end, parts):
     build, given = FRONT_ENDS[front_end]
     net, inputs, mesh = build().double(), clouds(given), init_device_mesh("cpu", (1,))

@@ -13,13 +13,13 @@ from torch.utils.data import DataLoader
 
 import sparseconv as sc
 
-from networks import MinkowskiLayers, MoreLayers
+from networks import MinkowskiLayers, MoreLayers, SpconvLayers
 from support import EveryLayer, assert_near, cloud, leaf, random_coords
 
 
-@pytest.fixture(params=[EveryLayer, MoreLayers, MinkowskiLayers])
+@pytest.fixture(params=[EveryLayer, MoreLayers, MinkowskiLayers, SpconvLayers])
 def network(request):
-    """Between them, these have each kind of layer of both front ends."""
+    """Between them, these have each kind of layer of every front end."""
     return request.param
 
 

@@ -115,3 +115,49 @@ def test_collate_refuses_what_could_be_labels_or_an_inverse():
     with pytest.raises(ValueError, match="labels or an inverse map"):
         sc.collate([(x, torch.tensor([2, 0, 1]))] * 2)
     assert sc.collate([{"x": x, "labels": torch.tensor([2, 0, 1])}] * 2)["labels"].max() == 2
+
+
+@pytest.mark.parametrize("max_voxels", [None, 20])
+@pytest.mark.parametrize("max_points", [None, 2])
+@pytest.mark.parametrize("bounds", [None, ((-1, 0.5), (1.52, 2))])
+def test_a_range_and_limits(device, max_voxels, max_points, bounds):
+    points, batch = torch.randn(600, 2).double(), torch.randint(3, (600,))
+    features = torch.randn(600, 3, dtype=torch.float64, device=device, requires_grad=True)
+    limits = {"bounds": bounds, "max_voxels": max_voxels, "max_points": max_points}
+    x, inverse = sc.voxelize(points.to(device), features, 0.25, batch=batch.to(device), **limits)
+
+    cells = ((points - torch.tensor(bounds[0] if bounds else 0)) / 0.25).floor().int().tolist()
+    voxels, sites = {}, [(b, *cell) for b, cell in zip(batch.tolist(), cells, strict=True)]
+    for point, (b, i, j) in enumerate(sites):
+        has_room = sum(site[0] == b for site in voxels) != max_voxels or (b, i, j) in voxels
+        if has_room and (bounds is None or (0 <= i < 10 and 0 <= j < 6)):
+            voxels.setdefault((b, i, j), []).append(point)
+    rows = {site: row for row, site in enumerate(voxels)}
+    assert x.grid.shape == (bounds and (10, 6))
+    assert [tuple(site) for site in x.coords.tolist()] == list(voxels)
+    assert inverse.tolist() == [rows.get(site, -1) for site in sites]
+    want = torch.stack([features[members[:max_points]].mean(0) for members in voxels.values()])
+    torch.testing.assert_close(x.features, want)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum(), features) for y in (x.features, want))
+    )
+
+
+def test_points_with_no_voxel_keep_their_mark_in_a_batch():
+    points = torch.tensor([[5.0], [0.5], [1.5], [0.7]])
+    sample = tuple(sc.voxelize(points, points, 1, bounds=[[0], [2]]))
+    assert sc.collate([sample, sample])[1].tolist() == [-1, 0, 1, 0, -1, 2, 3, 2]
+    assert len(sc.voxelize(points, points, 1, bounds=[[8], [9]]).tensor) == 0
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"bounds": [0, 0, 1, 1]}, "lower and an upper corner"),
+        ({"bounds": [[0, 0], [1, 0]]}, "voxels in bounds must be from 1"),
+        ({"max_points": 0}, "max_points must be from 1"),
+    ],
+)
+def test_bad_limits(limits, message):
+    with pytest.raises(ValueError, match=message):
+        sc.voxelize(torch.rand(5, 2), torch.rand(5, 1), 0.1, **limits)

@@ -122,9 +122,7 @@ class Tape:
                 made = self._derivation(*grid._origin, grid._stride)
             entry: Any = *made, _GRID, torch.int32, len(grid._stride) + 1, ABSENT, False
             number = self._numbers[store] = self._add(entry, grid)
-            if (
-                grid._shape is not None
-            ):  # now, as a program can start only once its inputs are known
+            if grid._shape is not None:  # a program can start early only on inputs known by then
                 self._root(grid._shape)
         return number
 
@@ -141,7 +139,8 @@ class Tape:
         number = self._numbers.get(key)
         if number is None:
             array = _root_array(shape.root, self._device, self._state[-1])
-            number = self._numbers[key] = self._array(array)
+            entry = None, None, (), _ARRAY, array.dtype, len(array), ABSENT, False
+            number = self._numbers[key] = self._add(entry, array)
         return number
 
     def _map(self, window: Window, inputs: Grid, outputs: Grid, transposed: bool) -> int:
@@ -287,10 +286,8 @@ class Tape:
         grid, size = feats.grid, feats.shape[1] * math.prod(layout.shape)
         if feats.requires_grad or not 0 < layout.samples * size <= _MOST_DENSE:
             return None
-        values, origins = (
-            (self._grid(grid), feats.number),
-            grid._origins(layout.samples, grid.stride),
-        )
+        values = self._grid(grid), feats.number
+        origins = grid._origins(layout.samples, grid.stride)
         return self._step(ops.Dense, (layout,), values, feats.dtype, size, origins)
 
     def normalise(self, feats: Pending, norm: Norm, tracking: Tracking | None) -> Pending | None:

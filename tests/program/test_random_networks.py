@@ -116,7 +116,9 @@ def place(request):
     return request.param
 
 
-@pytest.mark.parametrize(("front_end", "seed"), [("nn", 30), ("torch", 31), ("minkowski", 32)])
+@pytest.mark.parametrize(
+    ("front_end", "seed"), [("nn", 30), ("torch", 31), ("minkowski", 32), ("spconv", 33)]
+)
 def test_compiled(place, front_end, seed):
     net = network(front_end, seed, place, torch.float64, steps=5)
     plain, compiled = copy.deepcopy(net), torch.compile(net, backend="aot_eager")

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from sparseconv.backends import checks
 from sparseconv.backends.torch_internals import weight_and_bias
 from sparseconv.functional import convolution, pointwise, recording
-from sparseconv.functional.recording import Deferred, Operand
+from sparseconv.functional.recording import Operand
 from sparseconv.spconv.core import ConvAlgo
 from sparseconv.spconv.cumm.tensorview.gemm import Activation
 from sparseconv.spconv.pytorch._graphs import outside_graph
 from sparseconv.spconv.pytorch._keys import Form
 from sparseconv.spconv.pytorch._windowed import Windowed
-from sparseconv.spconv.pytorch.core import SparseConvTensor, require_tensor
+from sparseconv.spconv.pytorch.core import SparseConvTensor, fitting, require_tensor
 from sparseconv.tensor import operations
 from sparseconv.tensor.sparse_tensor import on_grid
 
@@ -110,22 +110,29 @@ class SparseConvolution(Windowed):
             raise ValueError(f"{op}: weight must be {self.weight_shape}, got {list(weight.shape)}")
         if bias is not None:
             operations.check_bias(op, bias, weight, self.out_channels)
+        feats = convolution.operand(op, input._matrix(op), weight, self.in_channels)
         if (form := self._current_form(op)).is_pointwise:
-            out = input._holding(self._pointwise(op, input._values._operand(), weight, bias))
+            out = input._holding(self._pointwise(op, feats, weight, bias))
         else:
-            out = self._convolve(op, input, form, weight, bias)
+            out = self._convolve(op, input, form, feats, weight, bias)
         if add_input is None and self.act_type is _NO_ACTIVATION:
             return out
         return out._holding(self._finished(op, out._values._operand(), add_input))
 
     def _convolve(
-        self, op: str, x: SparseConvTensor, form: Form, weight: Tensor, bias: Tensor | None
+        self,
+        op: str,
+        x: SparseConvTensor,
+        form: Form,
+        feats: Operand,
+        weight: Tensor,
+        bias: Tensor | None,
     ) -> SparseConvTensor:
         record = self._record(op, x, form)
         geometry, source, target = form.geometry, record._source, record._target
         if self.inverse:
             geometry, source, target = record._form.inverse, target, source
-        feats = convolution.operand(op, x._operand_on(op, source.grid), weight, self.in_channels)
+        feats = fitting(op, feats, source.grid)
         if source.repeats is not None:
             if self.subm:
                 feats = source.repeats.convolve(feats, weight, bias, geometry)
@@ -144,9 +151,6 @@ class SparseConvolution(Windowed):
 
     def _pointwise(self, op: str, feats: Operand, weight: Tensor, bias: Tensor | None) -> Operand:
         self._refuse_padding(op)
-        if not isinstance(feats, Deferred) and feats.ndim != 2:
-            raise ValueError(f"{op}: features must be [N, C], got {list(feats.shape)}")
-        feats = convolution.operand(op, feats, weight, self.in_channels)
         # A program reads the parameter where it lies, and would have to copy a view of it.
         recorder = recording.recorder_of(feats)
         if recorder is not None and (out := recorder.linear(feats, weight, bias, False)):

@@ -212,21 +212,30 @@ class SparseConvTensor(_Fields):
         self._check_axes(len(level.grid._stride))
         return level
 
-    def _operand_on(self, op: str, grid: Grid) -> Operand:
-        """The features, once they are seen to have the rows of ``grid``."""
+    def _matrix(self, op: str) -> Operand:
         feats = self._values._operand()
-        if isinstance(feats, Deferred):
-            if feats.grid._store is grid._store:  # type: ignore[attr-defined]
-                return feats
-            feats = feats.computed()
-        coords, shape = grid._sites.coords, feats.shape
-        if len(shape) != 2 or shape[0] != coords.shape[0]:
-            raise ValueError(
-                f"{op}: features must be [{len(coords)}, C], with a row for each of the indices "
-                f"or of its key's record; got {list(shape)}"
-            )
-        checks.same_device(op, "features are", feats, "indices are", coords)
+        if not isinstance(feats, Deferred) and feats.ndim != 2:
+            raise ValueError(f"{op}: features must be [N, C], got {list(feats.shape)}")
         return feats
+
+    def _operand_on(self, op: str, grid: Grid) -> Operand:
+        return fitting(op, self._matrix(op), grid)
+
+
+def fitting(op: str, feats: Operand, grid: Grid) -> Operand:
+    """A matrix, once it is seen to have the rows of ``grid``."""
+    if isinstance(feats, Deferred):
+        if feats.grid._store is grid._store:  # type: ignore[attr-defined]
+            return feats
+        feats = feats.computed()
+    coords = grid._sites.coords
+    if feats.shape[0] != coords.shape[0]:
+        raise ValueError(
+            f"{op}: features have {len(feats)} rows, but the indices, or the record under the "
+            f"layer's key, have {len(coords)}"
+        )
+    checks.same_device(op, "features are", feats, "indices are", coords)
+    return feats
 
 
 def require_tensor(op: str, x: object) -> None:
