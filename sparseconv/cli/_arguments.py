@@ -116,7 +116,7 @@ def add_shared(parser: argparse.ArgumentParser, *, label_field: str | None, abou
         choices=list(UNITS),
         help="the files' units (default: from their coordinate system, or else metres)",
     )
-    add_up(parser, "as the model was trained; for a new one, z")
+    add_up(parser, "as the model was trained; for a new one, z, or none in depth frames")
     parser.add_argument(
         "--intensity",
         choices=list(SCALES),

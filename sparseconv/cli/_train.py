@@ -56,14 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--voxel-size",
         type=arguments.positive,
         metavar="METRES",
-        help="(default: chosen from the data's density)",
+        help="(default: chosen from the points' spacing)",
     )
     parser.add_argument(
         "--features",
         type=arguments.names,
         metavar="LIST",
         help=f"any of {', '.join(BUILT_IN)} and the files' fields, or none "
-        "(default: height, and returns and brightness where the data has them)",
+        "(default: height, and returns, brightness and color where the data has them)",
     )
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epochs", type=arguments.count, metavar="N", help="passes over the data")

@@ -5,10 +5,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from sparseconv.datasets import Sample
 from sparseconv.segmentation.model.features import decode_heights, encode_heights
-from sparseconv.segmentation.training.augmentation import (
+from sparseconv.segmentation.training.augmentation import ShiftBrightness, Tumble
+from sparseconv.segmentation.training.landscape import (
     LowerBuildings,
     NarrowBuildings,
-    ShiftBrightness,
+    RaiseHills,
+    RaiseRoofs,
     Transplant,
 )
 
@@ -75,3 +77,36 @@ def test_each_class_is_recoloured_as_a_whole(house):
         shifts = (result.features - house.features).reshape(3, 300, 3)
         assert not shifts[..., [0, 2]].any()
         assert np.ptp(shifts[..., 1], axis=1).max() < 1e-5 < np.ptp(shifts[..., 1])
+
+
+@pytest.fixture
+def field():
+    xyz = default_rng(0).uniform(-8, 8, (4000, 3)).astype(np.float32) * np.float32([1, 1, 0])
+    return Sample(xyz, np.zeros((4000, 4), np.float32), np.zeros(4000, int))
+
+
+def test_raised_ground_is_a_roof_with_the_height_of_its_walls(field):
+    for result in changed(RaiseRoofs(slice(0, 4), ground=0, roof=2), field):
+        assert_array_equal(result.labels, 2 * (result.xyz[:, 2] > 0))
+        assert_allclose(decode_heights(result.features[:, 2]), result.xyz[:, 2], atol=1e-3)
+        assert not result.features[:, :2].any()
+
+
+def test_a_hillside_stays_ground_and_is_as_rough_as_cells_make_it(field):
+    for result in changed(RaiseHills(slice(0, 4)), field):
+        assert not result.labels.any()
+        z, cells = result.xyz[:, 2], np.floor(result.xyz[:, :2])
+        in_one = (cells == 0).all(axis=1)
+        assert np.corrcoef(z[in_one], decode_heights(result.features[in_one, 0]))[0, 1] > 0.999
+
+
+@pytest.mark.parametrize("axis", [None, 0, 2])
+def test_tumbling_keeps_shapes_and_a_camera_s_direction(axis):
+    sample = Sample(np.eye(3, dtype=np.float32), np.zeros((3, 1)), np.zeros(3))
+    turned = np.array([Tumble(axis)(sample, default_rng(seed)).xyz for seed in range(300)])
+    turned /= np.linalg.norm(turned[:, :1], axis=2, keepdims=True)
+    assert np.abs(turned @ turned.transpose(0, 2, 1) - np.eye(3)).max() < 1e-5
+    if axis is None:
+        assert np.abs(turned.mean(axis=0)).max() < 0.15
+    else:
+        assert turned[:, axis, axis].min() > 0.7

@@ -10,11 +10,8 @@ from sparseconv.segmentation.model import rasters
 from sparseconv.segmentation.model.features import Feature, finite_points
 from sparseconv.segmentation.model.rasters import RADII
 from sparseconv.segmentation.training.feature_choice import choose_features
-from sparseconv.segmentation.training.recipe import (
-    choose_classes,
-    choose_voxel_size,
-    measure_density,
-)
+from sparseconv.segmentation.training.recipe import choose_classes
+from sparseconv.segmentation.training.scale import Scale
 
 
 def plane(width, density, seed=0):
@@ -92,28 +89,50 @@ def test_returns_say_whether_echoes_follow_and_precede():
 
 
 def test_default_and_custom_features():
-    xyz = plane(2, 1)
+    def chosen(names, *scenes):
+        return choose_features(names, scenes, Scale(spacing=0.3, extent=50, density=10))
+
+    xyz, height = plane(2, 1), Feature("height", cell=1.0)
     single, several = (scene(xyz, return_number=1, number_of_returns=n, k=[1, 5]) for n in (1, 2))
-    assert choose_features(None, [single]) == (Feature("height"),)
-    assert choose_features(None, [single, several]) == (Feature("height"), Feature("returns"))
+    assert chosen(None, single) == (height,)
+    assert chosen(None, single, several) == (height, Feature("returns"))
     dark, lit = (scene(xyz, intensity=values) for values in (0, [3, 9]))
-    assert (
-        choose_features(None, [dark])
-        == choose_features(None, [lit, single])
-        == (Feature("height"),)
-    )
-    assert choose_features(None, [dark, lit]) == (Feature("height"), Feature("brightness"))
-    assert choose_features(["k"], [single]) == (Feature("k", mean=3, std=2),)
+    assert chosen(None, dark) == chosen(None, lit, single) == (height,)
+    assert chosen(None, dark, lit) == (height, Feature("brightness"))
+    black, painted = (scene(plane(8, 1), red=v, green=v, blue=v) for v in (0, [3, 9]))
+    assert chosen(None, painted) == (height, Feature("color"))
+    assert chosen(None, painted, black) == (height,)
+    assert chosen(["k"], single) == (Feature("k", mean=3, std=2),)
     with pytest.raises(ValueError, match=r"no feature 'q'; choose from height, .*k"):
-        choose_features(["q"], [single])
+        chosen(["q"], single)
 
 
-@pytest.mark.parametrize(("density", "size"), [(2, 0.7), (12, 0.3), (500, 0.05)])
-def test_the_voxel_size_follows_the_density(density, size):
-    # A Poisson plane has 1.5 points to an occupied cell where density * size**2 is 0.874.
-    scenes = [scene(plane(np.ceil(np.sqrt(20_000 / density)), density))]
-    assert choose_voxel_size(scenes, 1.5) == size
-    assert measure_density(scenes) == pytest.approx(density / -np.expm1(-density), rel=0.02)
+@pytest.mark.parametrize(("width", "slope"), [(10, 0), (45, 0.1), (100, 0)])
+def test_a_roof_of_any_width_stands_behind_walls_and_a_hill_does_not(width, slope):
+    xyz = plane(width + 40, 2)
+    middle = xyz[:, :2] - (width + 40) / 2
+    inside = width / 2 - np.abs(middle @ [[0.98, 0.2], [-0.2, 0.98]]).max(axis=1)
+    xyz[:, 2] = np.where(inside > 0, 8, slope * middle[:, 0])
+    seen = (inside > 0) | (inside < -2)  # the walls cast shadows
+    behind = rasters.heights_and_walls(torch.from_numpy(xyz[seen] + [231, -77, 0]))[:, 2].numpy()
+    assert np.quantile(behind[inside[seen] > 3], 0.01) > 5
+    assert behind[inside[seen] < 0].max() < 1.5
+
+    xyz[:, 2] = width / 4 * np.exp(-np.square(middle / (width / 3 + 20)).sum(axis=1))
+    _, middle_window, behind, _ = rasters.heights_and_walls(torch.from_numpy(xyz)).T
+    assert_array_equal(behind, middle_window)
+
+
+@pytest.mark.parametrize("cell", [0.25, 1.0, 2.0])
+def test_a_part_and_a_summary_within_reach_give_the_heights_of_the_whole(cell, device):
+    xyz = plane(60, 1) * [10, 2, 0] + [-270, 200, 0]
+    xyz[:, 2] = 6 * (np.abs(xyz[:, :2] - [-20, 260]) < 45).all(axis=1) + xyz[:, 0] / 30
+    feature, points = Feature("height", cell=cell), torch.from_numpy(xyz * cell).to(device)
+    part = points[:, 0].abs() < 15 * cell
+    near = points[points[:, 0].abs() < 15 * cell + feature.kind.reach]
+    around = _features.Surroundings(rasters.summarise(near, min(cell, 1)), points)
+    whole = _features.compute_features([feature], points)[part]
+    assert torch.equal(_features.compute_features([feature], points[part], around), whole)
 
 
 def test_default_classes_leave_out_noise_only_in_las_codes():

@@ -14,7 +14,7 @@ from sparseconv.io.cloud import Array
 from sparseconv.io.prefetch import prefetch
 from sparseconv.segmentation.model.classifier import Classifier
 from sparseconv.segmentation.model.features import Surroundings
-from sparseconv.segmentation.model.rasters import REACH, summarise
+from sparseconv.segmentation.model.rasters import summarise
 from sparseconv.segmentation.storage import ArrayStore
 
 from .bins import Binned, Bins, Box, contiguous_runs, plan_tiles, sort_into_bins, split_runs
@@ -29,7 +29,7 @@ _FEWEST_POINTS, _FEWEST_VOXELS = 20_000, 100_000
 def reach(classifier: Classifier) -> float:
     """How far from a point, in metres along x or y, others are taken into account."""
     spec = classifier.spec
-    return _MARGIN_BINS * _BIN_VOXELS * spec.voxel_size + (REACH if spec.uses_rasters else 0)
+    return _MARGIN_BINS * _BIN_VOXELS * spec.voxel_size + spec.raster_reach
 
 
 class BinnedPiece(NamedTuple):
@@ -76,8 +76,8 @@ class TiledScan:
         if not len(points):
             return None
         summary = None
-        if self._classifier.spec.uses_rasters:
-            summary = sort_into_bins(summarise(points), self._bin_size)
+        if (spec := self._classifier.spec).raster_reach:
+            summary = sort_into_bins(summarise(points, spec.raster_cell), self._bin_size)
         self.sample = torch.cat([self.sample, points[:: self._sample_step].cpu()])
         while len(self.sample) > _SAMPLE_POINTS:
             self.sample, self._sample_step = self.sample[::2].clone(), 2 * self._sample_step
@@ -127,9 +127,9 @@ class TiledScan:
 
     def _fetch(self, box: Box, limit: int) -> _Tile:
         seen, summary = box.grown(_MARGIN_BINS), None
-        if self._classifier.spec.uses_rasters:
-            # One metre more, since a summary point stands in the middle of its cell.
-            around = seen.grown(math.ceil((REACH + 1) / self._bin_size))
+        if (spec := self._classifier.spec).raster_reach:
+            # One cell more, since a summary point stands in the middle of its own.
+            around = seen.grown(math.ceil((spec.raster_reach + spec.raster_cell) / self._bin_size))
             summary = self._summary.read(self._summary.within(around))
         runs = self._points.within(seen)
         wanted = box.holds(runs["bin"]) & self._are_own(runs)

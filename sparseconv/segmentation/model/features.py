@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,14 @@ from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.errors import InputError
 from sparseconv.io.fields import field_values, full_color
 
-from .rasters import RADII, heights_above_ground, typical_brightest
+from .rasters import (
+    RADII,
+    REACH,
+    WALL_REACH,
+    heights_above_ground,
+    heights_and_walls,
+    typical_brightest,
+)
 
 
 class Surroundings(NamedTuple):
@@ -40,6 +48,11 @@ def decode_heights(values: Array) -> Array:
 
 def _height(points: Tensor, columns: slice, around: Surroundings) -> Tensor:
     return encode_heights(heights_above_ground(points, around.summary))
+
+
+def _scaled_height(cell: float, points: Tensor, columns: slice, around: Surroundings) -> Tensor:
+    summary = None if around.summary is None else around.summary[:, :3] / cell
+    return encode_heights(heights_and_walls(points[:, :3] / cell, summary))
 
 
 def _returns(points: Tensor, columns: slice, around: Surroundings) -> Tensor:
@@ -83,13 +96,14 @@ class FeatureKind(NamedTuple):
     """[N, channels], from points whose given columns hold the ``attributes``."""
     attributes: tuple[str, ...]
     channels: int
-    uses_rasters: bool = False
+    reach: float = 0.0
+    """How far away, in metres along x or y, other points can change it."""
 
 
 BUILT_IN = {
-    "height": FeatureKind(_height, (), len(RADII), uses_rasters=True),
+    "height": FeatureKind(_height, (), len(RADII), REACH),
     "returns": FeatureKind(_returns, ("return_number", "number_of_returns"), 2),
-    "brightness": FeatureKind(_brightness, ("intensity",), 1, uses_rasters=True),
+    "brightness": FeatureKind(_brightness, ("intensity",), 1, REACH),
     "intensity": FeatureKind(_intensity, ("intensity",), 1),
     "color": FeatureKind(_color, ("red", "green", "blue"), 3),
 }
@@ -102,10 +116,14 @@ class Feature:
     name: str
     mean: float | None = None
     std: float | None = None
+    cell: float | None = None
+    """For ``height``: the metres of a raster's cell, a power of 2. With it, walls count too."""
     absent: bool | None = None
     """Whether the scans lack it. The network then gets zeros, as it sometimes did in training."""
 
     def __post_init__(self) -> None:
+        if self.cell is not None and (self.name != "height" or math.frexp(self.cell)[0] != 0.5):
+            raise InputError(f"the feature {self.name!r} cannot have cells of {self.cell} m")
         if self.mean is None or self.std is None:
             if self.name not in BUILT_IN:
                 raise InputError(f"unknown feature {self.name!r}")
@@ -114,7 +132,9 @@ class Feature:
 
     @property
     def kind(self) -> FeatureKind:
-        if self.mean is None or self.std is None:
+        if self.cell:
+            kind = FeatureKind(partial(_scaled_height, self.cell), (), 4, WALL_REACH * self.cell)
+        elif self.mean is None or self.std is None:
             kind = BUILT_IN[self.name]
         else:
             kind = FeatureKind(partial(_standard, self.mean, self.std), (self.name,), 1)

@@ -58,6 +58,8 @@ class ModelSpec:
     up: str = "z"
     """The axis that was up in the training scans."""
     profile: TrainingProfile | None = None
+    shape_scales: int = 0
+    """At how many scales the U-Net is told the shape around each voxel."""
 
     def __post_init__(self) -> None:
         require_axis(self.up)
@@ -74,12 +76,20 @@ class ModelSpec:
         return 1 + sum(feature.kind.channels for feature in self.features)
 
     @property
-    def uses_rasters(self) -> bool:
-        return any(feature.kind.uses_rasters for feature in self.features)
+    def raster_reach(self) -> float:
+        """In metres; 0 if no feature depends on the points around."""
+        return max((feature.kind.reach for feature in self.features), default=0.0)
+
+    @property
+    def raster_cell(self) -> float:
+        """The finest that a feature uses, in metres."""
+        return min([1.0, *(feature.cell for feature in self.features if feature.cell)])
 
     def build(self) -> Network:
         if self.point_width:
-            return PointNetwork(self.channels, len(self.classes), self.variant, self.point_width)
+            return PointNetwork(
+                self.channels, len(self.classes), self.variant, self.point_width, self.shape_scales
+            )
         return VoxelNetwork(self.channels, len(self.classes), self.variant)
 
     def to_metadata(self) -> dict[str, str]:
@@ -97,6 +107,7 @@ class ModelSpec:
             "views": json.dumps([view._asdict() for view in self.views]),
             "up": self.up,
             "profile": json.dumps(self.profile and asdict(self.profile)),
+            "shape_scales": json.dumps(self.shape_scales),
         }
 
     @classmethod
@@ -122,7 +133,7 @@ class ModelSpec:
         if profile := json.loads(metadata["profile"]):
             entries = {k: tuple(v) if isinstance(v, list) else v for k, v in dict(profile).items()}
             spec = replace(spec, profile=TrainingProfile(**entries))  # type: ignore[arg-type]
-        return replace(spec, up=metadata["up"])
+        return replace(spec, up=metadata["up"], shape_scales=int(metadata["shape_scales"]))
 
 
 def model_path(run: PathLike) -> Path:

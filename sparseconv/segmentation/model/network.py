@@ -10,13 +10,18 @@ from sparseconv.functional.pooling import group_matrix
 from sparseconv.models import MinkUNet, Variant
 from sparseconv.tensor.sampling import copy_rows
 
+from .shape import CHANNELS, describe_shape
+
 
 class PointNetwork(nn.Module):
     """A U-Net on voxels, and then two layers that tell apart the points within each voxel."""
 
-    def __init__(self, channels: int, classes: int, variant: Variant, width: int) -> None:
+    def __init__(
+        self, channels: int, classes: int, variant: Variant, width: int, shape_scales: int
+    ) -> None:
         super().__init__()
-        self.body = MinkUNet(3 + channels, width, variant)
+        self._shape_scales = shape_scales
+        self.body = MinkUNet(CHANNELS * shape_scales + 3 + channels, width, variant)
         self.points = nn.Linear(2 * (3 + channels), width)
         self.hidden = nn.Linear(width, width)
         self.head = nn.Linear(width, classes)
@@ -30,6 +35,9 @@ class PointNetwork(nn.Module):
         return torch.cat([(4 * (places - places.floor()) - 2).float(), features], dim=1)
 
     def on_voxels(self, means: SparseTensor) -> Tensor:
+        if self._shape_scales:
+            shape = describe_shape(means, means.features[:, :3] / 4, self._shape_scales)
+            means = means.with_features(torch.cat([shape, means.features], dim=1))
         return self.body(means).features
 
     def on_points(self, inputs: Tensor, means: Tensor, outputs: Tensor, inverse: Tensor) -> Tensor:

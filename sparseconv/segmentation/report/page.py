@@ -20,7 +20,7 @@ from .charts import Curve, css_color, line_chart
 from .colouring import Legend, by_error, by_label, class_color
 from .evaluation import Comparison, Evaluation
 from .metrics import Scores
-from .rendering import OBLIQUE, Rendering, frame
+from .rendering import Rendering, clearest_camera, frame
 from .tables import Table, class_table, confusion_table, file_table, printable
 
 BEGINNING = b'<!doctype html>\n<html lang="en"><head><meta name="generator" content="sparseconv">'
@@ -159,7 +159,8 @@ def _add_pictures(body: Element, comparison: Comparison, scores: Scores) -> None
     if (truth >= 0).any():
         panels["Errors"] = by_error(predicted, truth)
     rows, radius = frame(xyz)
-    rendering = Rendering(xyz[rows].astype(np.float64), OBLIQUE, _PICTURE_SIZE, radius)
+    shown = xyz[rows].astype(np.float64)
+    rendering = Rendering(shown, clearest_camera(shown), _PICTURE_SIZE, radius)
     for title, colouring in panels.items():
         rendering.image(colouring.colors[rows]).save(data := io.BytesIO(), "WEBP", quality=85)
         source = f"data:image/webp;base64,{base64.b64encode(data.getvalue()).decode()}"

@@ -38,6 +38,15 @@ class Camera:
 OBLIQUE, PLAN = Camera(math.radians(62), math.radians(38)), Camera(0, math.pi / 2)
 
 
+def clearest_camera(xyz: Array) -> Camera:
+    """The usual oblique one, unless it sees much less than from another side, as of a slope."""
+    sample = xyz[:: 1 + len(xyz) // 20_000] - xyz[0]
+    size = np.ptp(sample, axis=0).max() / 50 or 1.0
+    cameras = [Camera(OBLIQUE.azimuth + turn * math.pi / 2, OBLIQUE.elevation) for turn in range(4)]
+    areas = [len(np.unique(sample @ camera.axes[:, :2] // size, axis=0)) for camera in cameras]
+    return cameras[np.argmax(areas)] if max(areas) > 1.5 * areas[0] else OBLIQUE
+
+
 def frame(xyz: Array) -> tuple[Array, float]:
     """The rows to draw, without stray points that would shrink the rest, and a radius for them."""
     if np.abs(xyz).max() > 1e30:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,79 +9,22 @@ from numpy.random import Generator
 
 from sparseconv.datasets import Affine, Compose, Jitter, PerturbFeatures, Sample, Thin
 from sparseconv.datasets._augment import Augmentation
-from sparseconv.segmentation.model.features import decode_heights, encode_heights
 from sparseconv.segmentation.model.file import ModelSpec
+from sparseconv.segmentation.model.orientation import NO_UP
 
 from .data import TrainingData
+from .landscape import (
+    LowerBuildings,
+    NarrowBuildings,
+    RaiseHills,
+    RaiseRoofs,
+    Transplant,
+    ground_and_roof,
+)
 
-_KERB, _LOW, _STOREY = 0.3, 1.0, 2.2  # metres
-_CHANCE, _RECOLOUR_CHANCE = 0.3, 0.1
-
-
-@dataclass(frozen=True)
-class Transplant:
-    """Replace up to two spots of ground by small squares of other scenes, cut down to a storey.
-
-    A piece of roof then stands for a shed, and what a thing is no longer follows from where it is.
-    ``donor`` gives a square of so many metres, around the origin.
-    """
-
-    heights: slice
-    donor: Callable[[float, Generator], Sample]
-    width: float
-
-    def __call__(self, sample: Sample, rng: Generator) -> Sample:
-        for _ in range(rng.integers(3)):
-            ground = np.flatnonzero(
-                sample.features[:, self.heights.stop - 1] < encode_heights(_LOW)
-            )
-            if not len(ground):
-                break
-            spot, width = rng.choice(ground), self.width * rng.uniform(0.4, 1)
-            x, y, z = sample.xyz[spot]
-            z -= decode_heights(sample.features[spot, self.heights.start])
-            patch = self._cut_down(self.donor(width, rng), rng)
-            outside = np.maximum(np.abs(sample.xyz[:, 0] - x), np.abs(sample.xyz[:, 1] - y))
-            kept = sample.take(np.flatnonzero(outside > width / 2))
-            placed = patch._replace(xyz=patch.xyz + np.array([x, y, z]))
-            sample = Sample(*map(np.concatenate, zip(kept, placed, strict=True)))
-        return sample
-
-    def _cut_down(self, patch: Sample, rng: Generator) -> Sample:
-        """With its ground at z = 0, and half of its points no higher than a low roof."""
-        height = decode_heights(patch.features[:, self.heights.stop - 1])
-        level = np.median(patch.xyz[:, 2] - height)
-        depth = np.median(height) - rng.uniform(2, 3.5)
-        patch = _without_layer(patch, self.heights, _KERB, depth if depth > _LOW else 0)
-        patch.xyz[:, 2] -= level
-        return _narrowed(patch, self.heights, 0, _LOW)
-
-
-@dataclass(frozen=True)
-class LowerBuildings:
-    """Cut out a layer above the first storey, so that blocks of flats also stand for bungalows."""
-
-    heights: slice
-
-    def __call__(self, sample: Sample, rng: Generator) -> Sample:
-        if rng.random() >= _CHANCE:
-            return sample
-        # The point that sets the depth survives, so the crop is never left empty.
-        height = float(decode_heights(rng.choice(sample.features[:, self.heights.stop - 1])))
-        depth = (height - _STOREY) * rng.uniform(0.7, 0.99)
-        return _without_layer(sample, self.heights, _STOREY, depth) if depth > _STOREY else sample
-
-
-@dataclass(frozen=True)
-class NarrowBuildings:
-    """Give things the heights they would have if the finer windows could reach across them."""
-
-    heights: slice
-
-    def __call__(self, sample: Sample, rng: Generator) -> Sample:
-        if rng.random() >= _CHANCE:
-            return sample
-        return _narrowed(sample, self.heights, int(rng.integers(2)), _STOREY)
+_RECOLOUR_CHANCE = 0.1
+_SCALE, _SLOPE = 1.15, 0.4
+_NOD = 0.075  # the deviation of half of each angle, in radians
 
 
 @dataclass(frozen=True)
@@ -100,46 +42,68 @@ class ShiftBrightness:
         return sample._replace(features=features)
 
 
-def _without_layer(sample: Sample, heights: slice, bottom: float, depth: float) -> Sample:
-    """A copy without the points from ``bottom`` to ``depth`` above it, and the rest let down."""
-    height = decode_heights(sample.features[:, heights.stop - 1])
-    rows = np.flatnonzero((height <= bottom) | (height > bottom + depth))
-    sample, height = sample.take(rows), height[rows]
-    above, columns = np.flatnonzero(height > bottom), sample.features[:, heights]
-    sample.xyz[above, 2] -= depth
-    columns[above] = np.minimum(columns[above], encode_heights(height[above, None] - depth))
-    return sample
+@dataclass(frozen=True)
+class ShiftColor:
+    """Tint the crop, as another light or camera would."""
+
+    columns: slice
+
+    def __call__(self, sample: Sample, rng: Generator) -> Sample:
+        features = sample.features.copy()
+        features[:, self.columns] *= rng.uniform(0.8, 1.2, 3).astype(np.float32)
+        return sample._replace(features=features)
 
 
-def _narrowed(sample: Sample, heights: slice, first: int, above: float) -> Sample:
-    """A copy whose raised points have their coarsest height in each column from ``first`` on."""
-    features = sample.features.copy()
-    columns = features[:, heights]
-    raised = np.flatnonzero(columns[:, -1] > encode_heights(above))
-    columns[raised, first:] = columns[raised, -1:]
-    return sample._replace(features=features)
+@dataclass(frozen=True)
+class Tumble:
+    """Turn, mirror and scale a crop that has no axis up.
+
+    A camera that looks along ``viewing_axis`` is only nodded, since it sees things from much the
+    same side in every frame. Without one, every direction is as likely as any other.
+    """
+
+    viewing_axis: int | None
+
+    def __call__(self, sample: Sample, rng: Generator) -> Sample:
+        w, a, b, c = rng.normal(size=4)  # a quaternion
+        w = w if self.viewing_axis is None else 1 / _NOD
+        cross = np.array([[0, -c, b], [c, 0, -a], [-b, a, 0]])
+        matrix = np.eye(3) + 2 * (w * cross + cross @ cross) / (w * w + a * a + b * b + c * c)
+        matrix[:, int(self.viewing_axis == 0)] *= rng.choice([-1, 1])
+        matrix *= _SCALE ** rng.uniform(-1, 1)
+        return sample._replace(xyz=np.einsum("nj,ij->ni", sample.xyz, matrix.astype(np.float32)))
 
 
-def augmentations(spec: ModelSpec, data: TrainingData) -> Compose:
-    def donor(width: float, rng: Generator) -> Sample:
-        return data.square(*data.pick(rng, evenly=True), width)
-
+def augmentations(spec: ModelSpec, data: TrainingData, viewing_axis: int | None) -> Compose:
     steps: list[Augmentation] = []
     start = 1
     for feature in spec.features:
         columns = slice(start, start + feature.kind.channels)
         start = columns.stop
         if feature.name == "height":
-            steps.insert(0, Transplant(columns, donor, 20 * data.spacing))
-            steps += [
-                LowerBuildings(columns),
-                NarrowBuildings(columns),
-                PerturbFeatures(columns, gain=1.1, drop=0),
-            ]
+            steps[:0] = _of_landscapes(data, columns, feature.cell)
+            steps.append(PerturbFeatures(columns, gain=1.1, drop=0))
         elif feature.name == "returns":
             steps.append(PerturbFeatures(columns, gain=1, drop=0.05))
         elif feature.name in ("brightness", "intensity"):
             recolour = ShiftBrightness(columns.start, len(spec.classes))
             steps += [recolour, PerturbFeatures(columns, gain=1.4, drop=0.1)]
-    thin, jitter = Thin(0.25, probability=0.2), Jitter(spec.voxel_size / 20)
-    return Compose([*steps, thin, Affine(1.15, slope=0.4), jitter])
+        elif feature.name == "color":
+            steps += [ShiftColor(columns), PerturbFeatures(columns, gain=1.4, drop=0.2)]
+    turn = Tumble(viewing_axis) if spec.up == NO_UP else Affine(_SCALE, _SLOPE)
+    return Compose([*steps, Thin(0.25, probability=0.2), turn, Jitter(spec.voxel_size / 20)])
+
+
+def _of_landscapes(data: TrainingData, heights: slice, cell: float | None) -> list[Augmentation]:
+    """None unless the data has roofs. Heights without a ``cell`` cannot tell, and show no walls."""
+
+    def donor(width: float, rng: Generator) -> Sample:
+        return data.square(*data.pick(rng, evenly=True), width)
+
+    transplant = Transplant(heights, donor, 20 * data.spacing)
+    buildings = LowerBuildings(heights), NarrowBuildings(heights)
+    if cell is None:
+        return [transplant, *buildings]
+    if cell == 1 and (surfaces := ground_and_roof(data, heights)):
+        return [transplant, RaiseRoofs(heights, *surfaces), *buildings, RaiseHills(heights)]
+    return []

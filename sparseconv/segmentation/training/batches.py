@@ -1,4 +1,4 @@
-"""Training batches: augmented square crops, each a function of the seed and the step alone."""
+"""Training batches: augmented crops, each a function of the seed and the step alone."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from sparseconv.datasets import Sample
+from sparseconv.datasets._augment import Augmentation
 from sparseconv.segmentation.distributed import World
 from sparseconv.segmentation.model.file import ModelSpec
 
-from .augmentation import augmentations
+from .crops import cut_crop
 from .data import TrainingData
 from .recipe import Recipe
 
@@ -41,11 +42,17 @@ class Batches(Dataset[Batch]):
     """This process's crops of each step. Together they are those of a single process."""
 
     def __init__(
-        self, data: TrainingData, spec: ModelSpec, recipe: Recipe, seed: int, world: World
+        self,
+        data: TrainingData,
+        spec: ModelSpec,
+        recipe: Recipe,
+        augment: Augmentation,
+        seed: int,
+        world: World,
     ) -> None:
         self._data, self._recipe, self._seed, self._world = data, recipe, seed, world
-        self._width, self._voxel_size = recipe.crop_width * data.spacing, spec.voxel_size
-        self._augment = augmentations(spec, data)
+        self._voxel_size = spec.voxel_size
+        self._augment = augment
 
     def steps_per_epoch(self) -> float:
         """How many steps it takes for the crops to hold as many points as the data does."""
@@ -91,7 +98,7 @@ class Batches(Dataset[Batch]):
         return max(0, min(wanted, room))
 
     def _crop(self, rng: Generator) -> Sample:
-        return self._data.square(*self._data.pick(rng, evenly=False), self._width)
+        return cut_crop(self._data, self._recipe.crop_width, rng)
 
     def _sample(self, rng: Generator) -> Sample:
         sample = self._augment(self._crop(rng), rng)

@@ -7,12 +7,15 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+import torch
 from numpy.random import Generator
 
+from sparseconv import voxelize
 from sparseconv.datasets import Sample, Scene
 from sparseconv.datasets._scene import UNLABELLED
 from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError, naming
+from sparseconv.segmentation.model.cells import cells_of, least_corner
 from sparseconv.segmentation.model.features import compute_features, finite_points
 from sparseconv.segmentation.model.file import ModelSpec
 from sparseconv.segmentation.storage import ArrayStore
@@ -45,11 +48,13 @@ class TrainingData:
             xyz, features, labels = Sample(scene.xyz, features, labels).take(order)
             counts.append(np.bincount(labels + 1, minlength=len(spec.classes) + 1))
             by_class = np.argsort(labels, kind="stable").astype(np.min_scalar_type(len(labels)))
-            arrays = np.ascontiguousarray(xyz.T), features, labels, by_class
+            crowding = _crowding(xyz, spec.voxel_size)
+            arrays = np.ascontiguousarray(xyz.T), features, labels, crowding, by_class
             numbers.append([store.add(array) for array in arrays])
         mapped = store.mapped()
-        self._samples = [Sample(mapped[a].T, mapped[b], mapped[c]) for a, b, c, _ in numbers]
-        self._label_numbers = [labels for _, _, labels, _ in numbers]
+        self._samples = [Sample(mapped[a].T, mapped[b], mapped[c]) for a, b, c, *_ in numbers]
+        self._label_numbers = [labels for _, _, labels, *_ in numbers]
+        self._crowding = [mapped[crowding] for *_, crowding, _ in numbers]
         self._by_class = [mapped[rows] for *_, rows in numbers]
         self._class_starts = np.cumsum(counts, axis=1)
         self._scene_ends = np.cumsum(counts, axis=0).T[1:]
@@ -72,8 +77,14 @@ class TrainingData:
 
     def square(self, scene: int, centre: Array, width: float) -> Sample:
         """The points within a square ``width`` metres wide, in float32 from its ``centre``."""
+        return self.take(scene, self.rows(scene, centre, width), centre)
+
+    def crowding(self, scene: int, rows: Array) -> Array:
+        """How many points share the voxel of each of ``rows``."""
+        return self._crowding[scene].take(rows).astype(np.float32)
+
+    def take(self, scene: int, rows: Array, centre: Array) -> Sample:
         xyz, features, labels = self._samples[scene]
-        rows = self._rows(scene, centre, width)
         local = np.stack([xyz[:, a].take(rows) - centre[a] for a in range(3)], 1, dtype=np.float32)
         return Sample(local, features.take(rows, axis=0), labels.take(rows))
 
@@ -89,13 +100,13 @@ class TrainingData:
 
         def try_block(scene: int, point: Array, width: float) -> None:
             centre = np.append((np.floor(point[:2] / width) + 0.5) * width, point[2])
-            rows, labels = self._rows(scene, centre, width), self._samples[scene].labels
+            rows, labels = self.rows(scene, centre, width), self._samples[scene].labels
             counts = np.bincount(labels[rows] + 1, minlength=len(held) + 1)[1:]
             if not counts.any() or (held + counts > _MOST_OF_A_CLASS * total).any():
                 return
             outer = width + 2 * _BLOCK_MARGIN * self.spacing
             blocks.append(self.square(scene, centre, outer))
-            blocks[-1].labels[~np.isin(self._rows(scene, centre, outer), rows)] = UNLABELLED
+            blocks[-1].labels[~np.isin(self.rows(scene, centre, outer), rows)] = UNLABELLED
             strip = labels[rows[0] : rows[-1] + 1].copy()
             strip[rows - rows[0]] = UNLABELLED
             self._store.write(self._label_numbers[scene], int(rows[0]), strip)
@@ -114,7 +125,14 @@ class TrainingData:
         self.class_counts = total - held
         return blocks
 
-    def _rows(self, scene: int, centre: Array, width: float) -> Array:
+    def rows(self, scene: int, centre: Array, width: float) -> Array:
         xyz = self._samples[scene].xyz
         start, end = np.searchsorted(xyz[:, 0], centre[0] + width / 2 * np.array([-1, 1]))
         return start + np.flatnonzero(np.abs(xyz[start:end, 1] - centre[1]) <= width / 2)
+
+
+def _crowding(xyz: Array, voxel_size: float) -> Array:
+    cells = cells_of(torch.from_numpy(xyz), voxel_size)
+    cells -= least_corner(cells, voxel_size)[0]
+    _, inverse = voxelize(cells.double(), torch.zeros(len(cells), 1), 1.0, reduce="first")
+    return inverse.bincount()[inverse].clamp_max(2**16 - 1).numpy().astype(np.uint16)

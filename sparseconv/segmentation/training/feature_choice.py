@@ -14,21 +14,29 @@ from sparseconv.segmentation.model.checks import unmeasured
 from sparseconv.segmentation.model.features import BUILT_IN, Feature, attribute_values
 from sparseconv.segmentation.model.orientation import NO_UP
 
+from .scale import Scale
+
 logger = logging.getLogger(__name__)
 
 
 def choose_features(
-    names: Sequence[str] | None, scenes: Scenes | Sequence[Scene], up: str = "z"
+    names: Sequence[str] | None, scenes: Scenes | Sequence[Scene], scale: Scale, up: str = "z"
 ) -> tuple[Feature, ...]:
     """The features called ``names``; by default, those that mean the same in any survey."""
     if names is None:
         names = [*["height"] * (up != NO_UP), *_informative(scenes)]
-    return tuple(Feature(n) if n in BUILT_IN else _standardised(n, scenes) for n in names)
+    return tuple(_feature(name, scenes, scale) for name in names)
+
+
+def _feature(name: str, scenes: Scenes | Sequence[Scene], scale: Scale) -> Feature:
+    if name == "height":
+        return Feature(name, cell=scale.raster_cell)
+    return Feature(name) if name in BUILT_IN else _standardised(name, scenes)
 
 
 def _informative(scenes: Iterable[Scene]) -> list[str]:
-    """Returns and brightness, as far as every scene has measured them and they vary in some."""
-    varies = {"returns": False, "brightness": False}
+    """Returns, brightness and colour, where every scene has measured them and some vary."""
+    varies = {"returns": False, "brightness": False, "color": False}
     lacking: dict[str, str] = {}
     for scene in (scene for scene in scenes if len(scene.xyz)):
         for name in varies:

@@ -1,4 +1,4 @@
-"""What training does when the user does not say: the network, the voxel size and the effort."""
+"""What training does when the user does not say: the network, the classes and the effort."""
 
 from __future__ import annotations
 
@@ -7,18 +7,14 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from sparseconv.datasets import Classes, Scene
 from sparseconv.datasets._scene import Scenes
-from sparseconv.io.cloud import Array
 from sparseconv.io.errors import InputError
 from sparseconv.models import VARIANTS, Variant
-from sparseconv.segmentation.model.cells import cells_of
 from sparseconv.segmentation.model.file import View
 from sparseconv.segmentation.model.noise import NOISE_CODES
-from sparseconv.segmentation.model.profile import Probe
 
 
 @dataclass(frozen=True)
@@ -28,11 +24,10 @@ class Recipe:
     """The length of a default run, unless ``MIN_EPOCHS`` take longer."""
     crops: int
     crop_width: int
-    """In voxels."""
+    """In voxels. A crop of a sparse place is wider."""
     learning_rate: float
     weight_decay: float = 0.2
-    points_per_voxel: float = 1.5
-    """What the voxel size is chosen to give. Finer voxels see more, and cost more."""
+    shape_scales: int = 4
     views: int = 1
     """How many differently laid grids a prediction averages over."""
     workers: int = 0
@@ -42,23 +37,20 @@ class Recipe:
 MIN_EPOCHS = 10
 
 _TINY, _LARGE = VARIANTS["MinkUNetTiny"], VARIANTS["MinkUNet14A"]
-_ON_THE_CPU = Recipe(_TINY, steps=2000, crops=6, crop_width=54, learning_rate=1e-2, views=2)
+# Many small crops teach more than a few large ones of the same cost.
+_ON_THE_CPU = Recipe(_TINY, steps=2000, crops=8, crop_width=36, learning_rate=1e-2, views=2)
 # On a few hectares a larger network only learns them by heart, and travels worse.
-_ON_A_GPU = replace(
-    _ON_THE_CPU, steps=3000, crops=12, crop_width=80, points_per_voxel=1.2, views=4, workers=8
-)
+_ON_A_GPU = replace(_ON_THE_CPU, steps=3000, crops=16, crop_width=52, views=4, workers=8)
 _FOR_MUCH_DATA = Recipe(
-    _LARGE, 4000, crops=8, crop_width=112, learning_rate=3e-3, weight_decay=0.05, workers=8
+    _LARGE, 4000, crops=16, crop_width=80, learning_rate=3e-3, weight_decay=0.05, workers=8
 )
 _MUCH_DATA = 20_000_000  # points
 
-_VOXEL_SIZES = [0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1, 2]
-_PROBE_SCENES = 8
 _MAX_FOUND_CLASSES = 256
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 # Files round to centimetres or millimetres. A point on a voxel's face would change sides whenever
 # its units were converted.
-_OFF_THE_LATTICE = 0.0045
+_OFF_THE_LATTICE = 0.45
 
 # The standard LAS classes, as far as versions 1.1 to 1.4 agree on them or add to each other.
 LAS_NAMES = {
@@ -112,42 +104,11 @@ def choose_classes(present: Collection[int], *, las_codes: bool) -> Classes:
     return Classes({names.get(code, f"class_{code}"): [code] for code in codes})
 
 
-def choose_voxel_size(scenes: Scenes | Sequence[Scene], points_per_voxel: float) -> float:
-    """The finest size at which points begin to share voxels, so that surfaces hang together."""
-    probes = _probes(scenes)
-    for size in _VOXEL_SIZES:
-        if _points_per_cell(probes, size) >= points_per_voxel:
-            break
-    return float(size)
-
-
-def measure_density(scenes: Scenes | Sequence[Scene]) -> float:
-    """Points to an occupied square metre, seen from above."""
-    return round(_points_per_cell([xyz[:, :2] for xyz in _probes(scenes)], 1.0), 2)
-
-
-def choose_views(count: int, voxel_size: float) -> tuple[View, ...]:
+def choose_views(count: int, voxel_size: float, *, turned: bool) -> tuple[View, ...]:
     """Grids that are spread evenly in angle and in height, and whose coarse levels differ too."""
-    views = []
+    views, digits = [], max(2, 1 - math.floor(math.log10(voxel_size)))
     for index in range(count):
-        metres = round(index * (5 + 1 / count) * voxel_size, 2) + _OFF_THE_LATTICE
-        views.append(View(index * _GOLDEN_ANGLE, (metres / voxel_size,) * 3))
+        metres = round(index * (5 + 1 / count) * voxel_size, digits)
+        metres += _OFF_THE_LATTICE * 10.0**-digits
+        views.append(View(turned * index * _GOLDEN_ANGLE, (metres / voxel_size,) * 3))
     return tuple(views)
-
-
-def _probes(scenes: Scenes | Sequence[Scene]) -> list[Array]:
-    """The middles of a few scenes that have points."""
-    step = -(-len(scenes) // _PROBE_SCENES)
-    probes: list[Array] = []
-    for start in range(0, len(scenes), step):
-        clouds = (scenes[index].xyz for index in range(len(scenes))[start : start + step])
-        probes += (Probe().add(xyz).xyz for xyz in itertools.islice(filter(len, clouds), 1))
-    return probes
-
-
-def _points_per_cell(clouds: list[Array], size: float) -> float:
-    occupied = 0
-    for cloud in clouds:
-        cells = cells_of(torch.tensor(np.ascontiguousarray(cloud)), size).numpy()
-        occupied += 1 + int(np.diff(cells[np.lexsort(cells.T)], axis=0).any(axis=1).sum())
-    return sum(map(len, clouds)) / occupied

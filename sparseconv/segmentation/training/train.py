@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -26,14 +24,17 @@ from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.classifier import Classifier
 from sparseconv.segmentation.model.file import ModelSpec, digest, load_model
 from sparseconv.segmentation.model.network import Network
+from sparseconv.segmentation.model.orientation import NO_UP
 from sparseconv.segmentation.report.evaluation import Evaluation
 from sparseconv.segmentation.report.metrics import Scores
 from sparseconv.segmentation.report.page import Log, write_page
 from sparseconv.segmentation.report.truth import as_seen, check_scene
 from sparseconv.segmentation.storage import ArrayStore, CachedScenes
 
+from .augmentation import augmentations
 from .batches import Batches
 from .data import TrainingData
+from .description import describe_data, describe_recipe, describe_scale
 from .feature_choice import choose_features
 from .loop import Budget, TrainingLoop
 from .recipe import (
@@ -43,14 +44,14 @@ from .recipe import (
     choose_point_width,
     choose_recipe,
     choose_views,
-    choose_voxel_size,
-    measure_density,
 )
 from .run_folder import RunFolder
+from .scale import Scale, some_clouds
 from .selection import profile_scenes, split
 from .trainer import Trainer
 from .transfer import transfer
 from .validation import Validation
+from .viewpoint import is_depth_frame, viewing_axis
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ def train(
     classes = options.classes or (earlier.classes if earlier else None)
     classes = classes or choose_classes(chosen.code_counts, las_codes=options.las_codes)
     label_field = _label_field(options.label_field, chosen.label_fields)
-    up = stated.up or (earlier.up if earlier else "z")
+    up = stated.up or (earlier.up if earlier else _usual_up(chosen.training))
     options = replace(options, classes=classes, label_field=label_field)
     seen = partial(as_seen, classes=classes, label_field=label_field, up=up)
     scenes, validation = (replace(s, prepare=seen) for s in (chosen.training, chosen.validation))
@@ -112,7 +113,9 @@ def train(
     recipe = replace(recipe, crops=options.batch_size or max(recipe.crops, world.size))
     if recipe.crops < world.size:
         raise InputError(f"{world.size} processes need a --batch-size of at least {world.size}")
-    spec = _specify(scenes, classes, up, options, recipe, earlier)
+    scale = Scale.of(scenes)
+    axis = viewing_axis(some_clouds(scenes)) if up == NO_UP else None
+    spec = _specify(scenes, scale, classes, up, options, recipe, earlier)
     spec = replace(spec, profile=profile_scenes(scenes, spec, stated))
     if earlier:
         for index in range(0, len(scenes), 1 + len(scenes) // _CHECKED_SCENES):
@@ -123,7 +126,7 @@ def train(
         data = TrainingData(reading, spec, store)
         del scenes, reading
         held_out = Validation(spec, validation, [] if validation else data.hold_out(), stated)
-    batches = Batches(data, spec, recipe, options.seed, world)
+    batches = Batches(data, spec, recipe, augmentations(spec, data, axis), options.seed, world)
     budget = budget or _budget(options, recipe, batches.steps_per_epoch())
 
     settings = {
@@ -152,8 +155,9 @@ def train(
                 loop = TrainingLoop(
                     trainer, spec, held_out, keeps_best, budget, run, settings, progress, world
                 )
-                _describe_data(loop, data, code_counts)
-                _describe_recipe(loop, device)
+                describe_data(loop, data, code_counts)
+                describe_scale(spec, scale, recipe.crop_width * data.spacing)
+                describe_recipe(loop, device)
                 if state:
                     trainer.restore(state)
                     logger.info("resuming after step %d", progress.step)
@@ -174,8 +178,16 @@ def _label_field(asked: str, found: set[str]) -> str:
     return "label" if asked == DEFAULT_LABEL_FIELD and only_labels else asked
 
 
+def _usual_up(scenes: Scenes) -> str:
+    if not all(map(is_depth_frame, some_clouds(scenes))):
+        return "z"
+    logger.info("the scans are a depth camera's frames, so no axis is up (--up names one)")
+    return NO_UP
+
+
 def _specify(
     scenes: Scenes,
+    scale: Scale,
     classes: Classes,
     up: str,
     options: Options,
@@ -185,16 +197,27 @@ def _specify(
     if initial:
         known = {feature.name: feature for feature in initial.features}
         names = known if options.features is None else options.features
-        features = tuple(known.get(name) or choose_features([name], scenes)[0] for name in names)
+        features = tuple(
+            known.get(name) or choose_features([name], scenes, scale)[0] for name in names
+        )
         variant, voxel_size = initial.variant, options.voxel_size or initial.voxel_size
     else:
         variant = VARIANTS[options.model] if options.model else recipe.variant
-        features = choose_features(options.features, scenes, up)
-        voxel_size = options.voxel_size or choose_voxel_size(scenes, recipe.points_per_voxel)
+        features = choose_features(options.features, scenes, scale, up)
+        voxel_size = options.voxel_size or scale.voxel_size
     width = initial.point_width if initial else choose_point_width(variant, classes)
-    density, views = measure_density(scenes), choose_views(recipe.views, voxel_size)
-    label_field = options.label_field
-    return ModelSpec(variant, voxel_size, features, classes, label_field, density, width, views, up)
+    return ModelSpec(
+        variant,
+        voxel_size,
+        features,
+        classes,
+        options.label_field,
+        scale.density,
+        width,
+        choose_views(recipe.views, voxel_size, turned=up != NO_UP),
+        up,
+        shape_scales=(initial or recipe).shape_scales,
+    )
 
 
 def _start(spec: ModelSpec, seed: int, initial: tuple[ModelSpec, Network] | None) -> Network:
@@ -229,45 +252,3 @@ def _write_page(
         facts["Scored on"] = "blocks among the training data, which score higher than new scans"
     comparisons = validation.comparisons(Classifier(spec, network.to(device)))
     write_page(page, facts, Evaluation(spec.classes, comparisons) if validation else None, log)
-
-
-def _describe_data(loop: TrainingLoop, data: TrainingData, code_counts: Counter[int]) -> None:
-    classes, validation = loop.spec.classes, loop.validation
-    totals = data.class_counts + validation.class_counts * bool(validation.blocks)
-    counts = dict(zip(classes, totals.tolist(), strict=True))
-    logger.info("points: %s", ", ".join(f"{name} {count:,}" for name, count in counts.items()))
-    unused = sorted(set(code_counts).difference(*classes.values()))
-    if unused:
-        listed = (
-            f"{f'code {c}' if c >= 0 else 'no label'} {code_counts[c]:,}" for c in unused[:20]
-        )
-        logger.info("in no class: %s%s", ", ".join(listed), " and more" * (len(unused) > 20))
-    if absent := [name for name, count in counts.items() if not count]:
-        logger.warning("the data has no points of %s to learn from", ", ".join(absent))
-    if validation.blocks:
-        held, blocks = f"{validation.class_counts.sum():,}", len(validation.blocks)
-        logger.info("validating on %s of them, held out in %d blocks", held, blocks)
-    unscored = list(itertools.compress(classes, validation.lacks(data.class_counts)))
-    if not validation:
-        logger.info("there is too little data to hold any out")
-    elif unscored:
-        logger.warning(
-            "validation has no points of %s: its scores leave them out, and the last model is kept",
-            ", ".join(unscored),
-        )
-
-
-def _describe_recipe(loop: TrainingLoop, device: torch.device) -> None:
-    spec, trainer, budget = loop.spec, loop.trainer, loop.budget
-    features = ", ".join(feature.name for feature in spec.features) or "none"
-    logger.info("voxels of %g m; features: %s", spec.voxel_size, features)
-    name = next((name for name, v in VARIANTS.items() if v == spec.variant), "a MinkUNet")
-    limits = {"steps": budget.steps, "seconds": budget.seconds}
-    logger.info(
-        "training %s (%.2f M weights) on %s in %s for %s",
-        name,
-        sum(parameter.numel() for parameter in trainer.model.parameters()) / 1e6,
-        device if loop.world.size == 1 else f"{device.type} in {loop.world.size} processes,",
-        {torch.bfloat16: "mixed bf16", torch.float16: "mixed fp16"}.get(trainer.dtype, "fp32"),
-        " or ".join(f"{limit:g} {unit}" for unit, limit in limits.items() if limit < math.inf),
-    )

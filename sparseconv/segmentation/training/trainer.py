@@ -19,6 +19,7 @@ from sparseconv.segmentation.model.file import ModelSpec
 from sparseconv.segmentation.model.network import Network
 
 from .batches import Batch
+from .optimizer import Muon
 from .recipe import Recipe
 
 _WARM_UP = 0.05
@@ -26,7 +27,7 @@ _AVERAGED = 0.05  # the model is a moving average over about this share of the s
 
 
 class Trainer:
-    """AdamW on a cosine schedule: in fp32 on the CPU, and in mixed precision on a GPU."""
+    """Muon and AdamW on a cosine schedule: in fp32 on the CPU, and in mixed precision on a GPU."""
 
     def __init__(
         self,
@@ -46,10 +47,11 @@ class Trainer:
         self._parameters = dict(network.named_parameters())
         self._averages, self._weights = _floating(self.model), _floating(network)
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in network.parameters() if p.ndim > 1]},
+            {"params": [p for p in network.parameters() if p.ndim == 2]},
             {"params": [p for p in network.parameters() if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+        self._adam = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+        self._muon = Muon([p for p in network.parameters() if p.ndim == 3], recipe.weight_decay)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         share = torch.from_numpy(class_counts / class_counts.sum()).float().to(device)
         self._class_weights = (share + 0.01) ** -0.7
@@ -62,7 +64,7 @@ class Trainer:
 
     def step(self, batch: Batch, step: int, progress: float) -> None:
         """Learn from ``batch``, after ``step`` steps and the share ``progress`` of the run."""
-        for group in self._optimizer.param_groups:
+        for group in (*self._adam.param_groups, *self._muon.param_groups):
             group["lr"] = self.rate(progress)
 
         with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32):
@@ -70,9 +72,10 @@ class Trainer:
             logits = self._forward(places, batch.features, batch.batch)
         target = (batch.labels[:, None] == self._classes).float()
         loss = segmentation_loss(logits.float(), target, self._class_weights, self._world)
-        self._optimizer.zero_grad()
+        self._network.zero_grad()
         self._scaler.scale(loss).backward()
-        self._scaler.step(self._optimizer)
+        self._scaler.step(self._adam)
+        self._scaler.step(self._muon)
         self._scaler.update()
         average = get_ema_multi_avg_fn(1 - 1 / (1 + _AVERAGED * step))
         average(self._averages, self._weights, None)
@@ -101,7 +104,7 @@ class Trainer:
         for prefix, module in (("network", self._network), ("model", self.model)):
             state |= {f"{prefix}/{name}": value for name, value in module.state_dict().items()}
         for name, parameter in self._parameters.items():
-            for key, value in self._optimizer.state.get(parameter, {}).items():
+            for key, value in self._optimizer_of(parameter).state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{key}"] = value
         for key, value in self._scaler.state_dict().items():
             dtype = torch.float64 if isinstance(value, float) else torch.int64
@@ -117,11 +120,14 @@ class Trainer:
         self.model.load_state_dict(under("model/"))
         for name, parameter in self._parameters.items():
             moments = under(f"optimizer/{name}/").items()
-            self._optimizer.state[parameter] = {
+            self._optimizer_of(parameter).state[parameter] = {
                 k: v.to(self._device, copy=True) for k, v in moments
             }
         if scaler := under("scaler/"):
             self._scaler.load_state_dict({key: value.item() for key, value in scaler.items()})
+
+    def _optimizer_of(self, parameter: Tensor) -> torch.optim.Optimizer:
+        return self._muon if parameter.ndim == 3 else self._adam
 
 
 def _synchronised(network: Network) -> Network:
