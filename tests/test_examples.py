@@ -17,3 +17,7 @@ def test_the_classifier_learns():
 def test_the_completion_is_closer_than_its_input():
     before, after = main_of("complete")(80, DEVICE)
     assert after > before + 0.1
+
+
+def test_the_detector_finds_the_car():
+    assert main_of("detect")(40, DEVICE) > 0.7

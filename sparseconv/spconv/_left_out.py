@@ -26,7 +26,12 @@ _ADVICE = {
             "that is version 1's name, so import it from spconv.pytorch"
         ),
     },
-    "spconv.core": {"AlgoHint": _KERNELS},
+    "spconv.constants": {
+        "AllocKeys PACKAGE_ROOT SPCONV_BWD_SPLITK SPCONV_DEBUG_NVRTC_KERNELS "
+        "SPCONV_NVRTC_MODE": _KERNELS,
+        "SPCONV_INT8_DEBUG": _HALF,
+    },
+    "spconv.core": {"AlgoHint ALL_IMPGEMM_PARAMS ALL_NATIVE_PARAMS": _KERNELS},
     "spconv.utils": {
         "rbbox_iou rbbox_intersection rbbox_iou_loss non_max_suppression_cpu "
         "rotate_non_max_suppression_cpu BoxOps": (
@@ -46,6 +51,10 @@ _ADVICE = {
         "spatial": "spconv.pytorch.functional.sparse_add(x) merges the rows that share a site",
         "constants cppcore": _KERNELS,
     },
+    "spconv.pytorch.conv": {
+        "SparseConvolutionBase DEFAULT_SPARSE_CONV_TYPES": "use SparseConvolution, their base"
+    },
+    "spconv.pytorch.pool": {"ALL_POOL_LAYERS": "use SparseMaxPool and SparseAvgPool, their bases"},
     "spconv.pytorch.core": {
         "scatter_nd": "use SparseConvTensor.dense",
         "ThrustSortAllocator": "torch allocates all memory, so pass none",
@@ -88,6 +97,13 @@ LEFT_OUT = {
 
 def message(name: str) -> str:
     return f"sparseconv.spconv leaves out {name}: {LEFT_OUT[name]}"
+
+
+def refuse_fx(value: object) -> None:
+    if type(value).__module__.startswith("torch.fx."):
+        raise TypeError(
+            "sparseconv.spconv leaves out torch.fx tracing: use sparseconv.optimize_for_inference"
+        )
 
 
 def _missing(module: str, name: str) -> NoReturn:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import sparseconv as sc
 import sparseconv.spconv.pytorch as spconv
 
 from spconv_api.reference import convolved, on, pairs_of, tensor
@@ -191,6 +192,28 @@ def test_the_ends_of_int32(device):
     assert_near(y.features, convolved(torch.ones(4, 1), layer.weight.cpu(), 0, pairs, 4), 1e-6)
     with pytest.raises(ValueError, match="would become"):
         spconv.SparseConvTranspose1d(1, 1, 2, 2).to(device)(x)
+
+
+def test_the_same_weights_in_our_own_layers(device):
+    theirs = spconv.SparseSequential(
+        spconv.SubMConv3d(3, 4, 3),
+        spconv.SparseConv3d(4, 4, 3, 2, 1, indice_key="k"),
+        spconv.SparseInverseConv3d(4, 2, 3, "k"),
+    )
+    ours = sc.nn.Sequential(
+        sc.nn.Conv3d(3, 4, 3),
+        sc.nn.Conv3d(4, 4, 3, 2, padding=1, expand=True),
+        sc.nn.ConvTranspose3d(4, 2, 3, 2, padding=1),
+    )
+    on(device, ours).load_state_dict(
+        {
+            key: value.permute(3, 2, 1, 4, 0).flatten(0, 2) if value.ndim > 1 else value
+            for key, value in on(device, theirs).state_dict().items()
+        }
+    )
+    x = tensor(device, 200)
+    native = sc.SparseTensor(x.features, x.indices, batch_size=2, shape=x.spatial_shape)
+    assert_near(ours(native).dense(), theirs(x).dense(), 1e-12)
 
 
 def test_a_layer_follows_its_settings(device):

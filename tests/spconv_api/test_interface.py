@@ -170,7 +170,7 @@ def test_a_re_entrant_checkpoint_raises_where_it_would_lose_a_gradient():
         checkpoint(layer, x, use_reentrant=True)
 
 
-def test_export_is_refused():
+def test_export_and_fx_are_refused():
     class Net(spconv.SparseSequential):
         def forward(self, features, indices):
             return super().forward(spconv.SparseConvTensor(features, indices, [8] * 3, 2)).features
@@ -178,3 +178,6 @@ def test_export_is_refused():
     x = tensor("cpu")
     with pytest.raises(RuntimeError, match="cannot be exported"):
         torch.export.export(Net(subm()).double(), (x.features, x.indices))
+    for net in (Net(subm()), spconv.SparseSequential(subm())):
+        with pytest.raises(TypeError, match=r"leaves out torch\.fx"):
+            torch.fx.symbolic_trace(net)

@@ -131,6 +131,13 @@ def test_a_buffer_of_indices_that_is_refilled_behind_torchs_back(device, mode):
         assert not torch.equal(layer(again).features, earlier.features)
 
 
+def test_indices_edited_through_numpy():
+    layer = spconv.SubMConv3d(3, 3, 3).double()
+    y = layer(tensor("cpu", 200))
+    y.indices.numpy()[:, 1:] *= 2
+    assert torch.equal(layer(y).features, layer(rebuilt(y)).features)
+
+
 def test_features_of_another_row_count_and_then_their_indices(device):
     layer, other = on(device, spconv.SubMConv3d(3, 3, 3)), tensor(device, 90)
     y = layer(tensor(device)).replace_feature(other.features)

@@ -14,6 +14,7 @@ from sparseconv.backends.contract import Sites
 from sparseconv.backends.torch_internals import version_of
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.shape import Shape
+from sparseconv.spconv._left_out import refuse_fx
 from sparseconv.tensor import scatter
 from sparseconv.tensor.repeats import Repeats
 
@@ -42,7 +43,11 @@ class Level:
         return _surveyed, (self.grid._sites.coords, self.grid.shape)
 
     def is_unedited(self) -> bool:
-        return self.indices is None or version_of(self.indices) == self.version
+        """A write through NumPy shows only in the values. To look at a GPU's would stall it."""
+        if (indices := self.indices) is None:
+            return True
+        is_same = version_of(indices) == self.version
+        return is_same and (not indices.is_cpu or _are_equal(self.grid._sites.coords, indices))
 
     def lend(self) -> Tensor:
         if self.indices is None:
@@ -69,7 +74,9 @@ class Level:
 
 
 def check_indices(indices: Tensor) -> None:
-    checks.tensor("indices", indices)
+    if not isinstance(indices, Tensor):
+        refuse_fx(indices)
+        checks.tensor("indices", indices)
     if indices.dtype is not torch.int32:
         raise TypeError(f"indices must be torch.int32, got {indices.dtype}; call .int() on them")
     if indices.ndim != 2 or not 2 <= indices.shape[1] <= 1 + checks.MAX_DIMS:

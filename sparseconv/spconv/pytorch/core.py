@@ -16,7 +16,7 @@ from sparseconv.backends.contract import DenseLayout
 from sparseconv.functional import pointwise
 from sparseconv.functional.recording import Deferred, Operand, computed
 from sparseconv.geometry.grid import Grid
-from sparseconv.spconv._left_out import Member
+from sparseconv.spconv._left_out import Member, refuse_fx
 from sparseconv.spconv.core import ConvAlgo
 from sparseconv.spconv.pytorch._graphs import outside_graph
 from sparseconv.spconv.pytorch._keys import IndiceData
@@ -240,6 +240,7 @@ def fitting(op: str, feats: Operand, grid: Grid) -> Operand:
 
 def require_tensor(op: str, x: object) -> None:
     if not isinstance(x, SparseConvTensor):
+        refuse_fx(x)
         raise TypeError(f"{op}: expected a SparseConvTensor, got {type(x).__name__}")
 
 
