@@ -9,8 +9,10 @@ import sys
 from html import escape
 from pathlib import Path
 
-from ratios import OURS, PEER, read
+from ratios import MODEL as OURS
+from ratios import RECORDED, read
 
+PEER = "spconv"
 LEFT, BAR, HEIGHT, PITCH = 230, 420, 11, 32
 COLOURS = {PEER: "#a8adb5", OURS: "#1f6feb"}
 
@@ -20,9 +22,12 @@ def text(x: float, y: float, words: str, extra: str = "") -> str:
 
 
 def main(source: str, target: str) -> None:
-    rows = read(source)
+    rows = read(RECORDED) | read(Path(source))
+    for library, row in list(rows):  # the peer has one way to train
+        if library == PEER and row.startswith("train"):
+            rows[PEER, f"{row} fused"] = rows[PEER, row]
     names = [row for library, row in rows if library == OURS and (PEER, row) in rows]
-    names = [name for name in names if not name.startswith("layer")]
+    names = [name for name in names if name.startswith(("infer", "train"))]
     parts = [text(10, 20, "MinkUNet34C, median time; each pair has its own scale")]
     for index, (library, colour) in enumerate(COLOURS.items()):
         parts.append(
@@ -30,7 +35,7 @@ def main(source: str, target: str) -> None:
         )
     for index, name in enumerate(names):
         top, times = 36 + index * PITCH, {library: rows[library, name]["ms"] for library in COLOURS}
-        label = name.replace("folded", "optimised")
+        label = name.replace("folded", "optimised").replace("fused", "optimised")
         parts.append(text(LEFT - 10, top + HEIGHT + 4, label, 'text-anchor="end"'))
         for place, (library, ms) in enumerate(times.items()):
             y, width = top + place * (HEIGHT + 1), BAR * ms / max(times.values())

@@ -118,7 +118,8 @@ def order(scene: Scene, rounds: int) -> None:
         steps = {name: prepare(OURS, [view], "fp32") for name, view in views.items()}
         compare(f"{scene.name}, {title}", steps, rounds)
     views = reordered(scenes.views(scene, 4, "cpu")[0])
-    steps = {name: race.layer(OURS, view, "fp32", NARROW) for name, view in views.items()}
+    conv = OURS.conv(NARROW, NARROW, 3, 0, False)
+    steps = {name: race.layer(OURS, view, "fp32", conv) for name, view in views.items()}
     compare(f"{scene.name}, a layer of {NARROW} channels at batch 4", steps, rounds)
 
 

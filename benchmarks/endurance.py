@@ -20,9 +20,10 @@ from pathlib import Path
 import scenes
 import timing
 import torch
-from libraries import CLASSES, IN_CHANNELS
 
 import sparseconv as sc
+
+from networks import CLASSES, IN_CHANNELS
 
 PARTS, GROWTH = 5, 1.02
 

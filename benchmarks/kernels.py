@@ -1,6 +1,8 @@
-"""Which kernels take the GPU's time in MinkUNet34C, in fp16.
+"""Which kernels take the GPU's time in the optimised MinkUNet34C, in fp16.
 
 python benchmarks/kernels.py [--scene FILE@METRES] [--top N]
+
+Kernels overlap, so each is charged from the end of those that began before it.
 """
 
 from __future__ import annotations
@@ -26,8 +28,10 @@ def report(title: str, step: Callable[[], Any], top: int) -> None:
     for _ in range(VIEWS):
         step()
     spent: Counter[str] = Counter()
-    for kernel in race.kernels(step):
-        spent[short(kernel.name)] += kernel.device_time
+    end = 0.0
+    for kernel in sorted(race.kernels(step), key=lambda kernel: kernel.time_range.start):
+        start, end = max(end, kernel.time_range.start), max(end, kernel.time_range.end)
+        spent[short(kernel.name)] += end - start
     print(f"{title}: {spent.total() / VIEWS / 1e3:.2f} ms in kernels")
     for name, time in spent.most_common(top):
         print(f"  {time / spent.total():6.1%}  {name}")
@@ -41,8 +45,10 @@ def main() -> None:
     ours = LIBRARIES["sparseconv"]()
     for scene in scenes.load(args.scene):
         one, four = (scenes.views(scene, size, "cuda") for size in (1, 4))
-        report(f"{scene.name}, inference", race.inference(ours, one, "fp16", False), args.top)
-        report(f"{scene.name}, training at batch 4", race.training(ours, four, "fp16"), args.top)
+        report(f"{scene.name}, inference", race.inference(ours, one, "fp16", True), args.top)
+        report(
+            f"{scene.name}, training at batch 4", race.training(ours, four, "fp16", True), args.top
+        )
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ import time
 import numpy as np
 import scenes
 import torch
-from libraries import CLASSES, IN_CHANNELS
 
 import sparseconv as sc
+
+from networks import CLASSES, IN_CHANNELS
 
 SIZES = (100_000, 0, 1, 1_000, 2_000_000, 30_000, 500_000, 100_001)
 TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2.4e-2, torch.float32: 3e-3}  # TF32 for the last
