@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sparseconv.datasets import Classes, StreetScenes
+from sparseconv.datasets import Classes, Scene, StreetScenes
 from sparseconv.models import Variant
 from sparseconv.segmentation import load, storage
 from sparseconv.segmentation.model.features import Feature
 from sparseconv.segmentation.model.file import ModelSpec, load_model
 from sparseconv.segmentation.report.evaluation import evaluate
-from sparseconv.segmentation.training import loop
+from sparseconv.segmentation.training import loop, scribbles
 from sparseconv.segmentation.training.data import TrainingData
 from sparseconv.segmentation.training.loop import Budget
 from sparseconv.segmentation.training.recipe import Recipe
@@ -26,6 +26,7 @@ from sparseconv.segmentation.training.trainer import Trainer
 from sparseconv.segmentation.training.transfer import transfer
 
 STREETS = list(StreetScenes(2, length=24, density=3))
+SCRIBBLED = [replace(s, codes=s.codes * (np.arange(len(s.xyz)) % 25 == 0)) for s in STREETS]
 UNSEEN = list(StreetScenes(1, seed=1, length=24, density=3))
 OPTIONS = Options(Classes.parse("flat=2+11,building=6,vegetation=5"), voxel_size=0.8)
 NETWORK = Variant((16, 16), (1, 1), stem=8, stem_size=3)
@@ -62,9 +63,12 @@ def test_the_seed_alone_decides_the_weights(tmp_path, device):
     assert not same(first, fit(tmp_path / "c", device, options=replace(OPTIONS, seed=1)))
 
 
-@pytest.mark.parametrize("completed", [0, 3])
-def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, device, completed):
-    expected = fit(tmp_path / "whole", device, steps=6)
+@pytest.mark.parametrize(("completed", "data"), [(0, STREETS), (3, STREETS), (4, SCRIBBLED)])
+def test_an_interrupted_run_resumes_to_the_same_weights(
+    tmp_path, monkeypatch, device, completed, data
+):
+    monkeypatch.setattr(scribbles, "_SURE", 0)
+    expected = fit(tmp_path / "whole", device, steps=6, data=data)
     step, calls = Trainer.step, []
 
     def interrupted_once(*args):
@@ -76,8 +80,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, d
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(Trainer, "step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
-        fit(tmp_path / "broken", device, steps=6)
-    assert same(expected, fit(tmp_path / "broken", device, steps=6, resume=True))
+        fit(tmp_path / "broken", device, steps=6, data=data)
+    assert same(expected, fit(tmp_path / "broken", device, steps=6, data=data, resume=True))
     assert len(calls) == 6 + 1
 
 
@@ -121,6 +125,34 @@ def test_held_out_blocks_are_whole_squares_whose_labels_are_never_trained_on(tmp
     for block in blocks:
         reach = np.abs(block.xyz[:, :2]).max(axis=1)
         assert reach[block.labels >= 0].max() < 2.5 < 5 < reach.max()
+
+
+@pytest.mark.parametrize("room", [0, 10**9])
+def test_a_teacher_fills_only_blank_points_with_what_it_is_sure_of(tmp_path, room):
+    class ByFeature:
+        device = "cpu"
+
+        def probabilities(self, xyz, features):
+            return torch.where(features[:, 1:] > 0, torch.tensor([0, 0.05, 0.95]), 1 / 3)
+
+    rng, features = np.random.default_rng(0), (Feature("k", 0, 1),)
+    xyz = rng.uniform(-40, 40, (60_000, 3)) * [1, 1, 0]
+    xyz = xyz[xyz[:, 0].argsort()]
+    codes, k = rng.choice([0, 1, 2, 6, 9], len(xyz), p=[0.5, 0.4, 0.02, 0.02, 0.06]), xyz[:, 1]
+    spec = ModelSpec(NETWORK, 0.25, features, OPTIONS.classes, "classification", density=12)
+    with closing(storage.ArrayStore(tmp_path, room)) as store:
+        data = TrainingData([Scene("a", xyz, {"k": k}, codes)], spec, store)
+        assert scribbles.is_scribbled(data)
+        data.hold_out()
+        expected = np.where((codes < 2) & (k > 0), 2, data.samples[0].labels)
+        scribbles.fill_blanks(data, ByFeature())
+        assert (data.samples[0].labels == expected).all()
+        assert data.class_counts.tolist() == np.bincount(expected + 1)[1:].tolist()
+        assert all(data.pick_of(2, rng)[1][1] > 0 for _ in range(20))
+
+        whole_things = np.select([xyz[:, 0] < -36, xyz[:, 0] > 36], [2, 6])
+        data = TrainingData([Scene("a", xyz, {"k": k}, whole_things)], spec, store)
+        assert not scribbles.is_scribbled(data)
 
 
 def test_without_validation_data_a_run_is_scored_on_held_out_blocks(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,18 @@ _BLOCK, _BLOCK_MARGIN = 24, 24
 _MOST_BLOCKS = 128
 _HELD_OUT_SHARE, _LEAST_OF_A_CLASS, _MOST_OF_A_CLASS = 0.05, 0.02, 0.12
 _HALVINGS, _TRIES = 6, 8
+_BLANK_CODES = (UNLABELLED, 0, 1)  # unless they are a class's; LAS has both for "unclassified"
+
+
+class _Stored(NamedTuple):
+    """The numbers of a scene's arrays in the store."""
+
+    xyz: int
+    features: int
+    labels: int
+    by_class: int
+    crowding: int
+    blank: int
 
 
 class TrainingData:
@@ -36,30 +49,30 @@ class TrainingData:
         if self.spacing > 2**14 * spec.voxel_size:
             raise InputError(f"voxels of {spec.voxel_size:g} m are too small for this data")
         self._store, checksum = store, hashlib.sha256()
-        numbers, counts = [], []
+        self._stored: list[_Stored] = []
+        self._classes, counts = len(spec.classes), []
         for scene in (scene for scene in scenes if len(scene.xyz)):
             with naming(scene.name):
                 points, _ = finite_points(spec.features, scene.xyz, scene.attributes)
                 features = compute_features(spec.features, points).numpy()
             labels = spec.classes.indices(scene.codes).astype(np.int32)
-            checksum.update(points.numpy().data)
-            checksum.update(labels.data)
+            blank = (labels < 0) & np.isin(scene.codes, _BLANK_CODES)
+            for array in (points.numpy(), labels, blank):
+                checksum.update(array.data)
             order = np.argsort(scene.xyz[:, 0], kind="stable")
             xyz, features, labels = Sample(scene.xyz, features, labels).take(order)
-            counts.append(np.bincount(labels + 1, minlength=len(spec.classes) + 1))
-            by_class = np.argsort(labels, kind="stable").astype(np.min_scalar_type(len(labels)))
-            crowding = _crowding(xyz, spec.voxel_size)
-            arrays = np.ascontiguousarray(xyz.T), features, labels, crowding, by_class
-            numbers.append([store.add(array) for array in arrays])
-        mapped = store.mapped()
-        self._samples = [Sample(mapped[a].T, mapped[b], mapped[c]) for a, b, c, *_ in numbers]
-        self._label_numbers = [labels for _, _, labels, *_ in numbers]
-        self._crowding = [mapped[crowding] for *_, crowding, _ in numbers]
-        self._by_class = [mapped[rows] for *_, rows in numbers]
-        self._class_starts = np.cumsum(counts, axis=1)
-        self._scene_ends = np.cumsum(counts, axis=0).T[1:]
-        self.class_counts = self._scene_ends[:, -1].copy()
-        self.points = int(np.sum(counts))
+            counts.append(self._count(labels))
+            arrays = np.ascontiguousarray(xyz.T), features, labels, _by_class(labels)
+            more = _crowding(xyz, spec.voxel_size), blank[order]
+            self._stored.append(_Stored(*map(store.add, (*arrays, *more))))
+        self._arrays = store.mapped()
+        self.samples = [
+            Sample(self._arrays[n.xyz].T, self._arrays[n.features], self._arrays[n.labels])
+            for n in self._stored
+        ]
+        self._counts = np.array(counts)
+        self.class_counts = self._counts.sum(axis=0)[1:]
+        self.points = int(self._counts.sum())
         self.digest = checksum.hexdigest()
         if not self.class_counts.any():
             raise InputError(f"no point has a code of the classes {spec.classes}")
@@ -70,10 +83,24 @@ class TrainingData:
         return self.pick_of(int(rng.choice(len(chances), p=chances / chances.sum())), rng)
 
     def pick_of(self, label: int, rng: Generator) -> tuple[int, Array]:
-        ends = self._scene_ends[label]
+        ends = self._counts[:, 1 + label].cumsum()
         scene = int(np.searchsorted(ends, rng.integers(ends[-1]), side="right"))
-        row = self._by_class[scene][rng.integers(*self._class_starts[scene, label : label + 2])]
-        return scene, self._samples[scene].xyz[row]
+        place = rng.integers(*self._counts[scene].cumsum()[label : label + 2])
+        return scene, self.samples[scene].xyz[self._arrays[self._stored[scene].by_class][place]]
+
+    def blank(self, scene: int) -> Array:
+        """A mask of the points to which the data gives no label at all."""
+        return self._arrays[self._stored[scene].blank]
+
+    def relabel(self, scene: int, labels: Array) -> None:
+        self._store.write(self._stored[scene].labels, 0, labels)
+        self._store.write(self._stored[scene].by_class, 0, _by_class(labels))
+        self._counts[scene] = self._count(labels)
+        self.class_counts = self._counts.sum(axis=0)[1:]
+
+    def _count(self, labels: Array) -> Array:
+        """The points with no label, and then those of each class."""
+        return np.bincount(labels + 1, minlength=self._classes + 1)
 
     def square(self, scene: int, centre: Array, width: float) -> Sample:
         """The points within a square ``width`` metres wide, in float32 from its ``centre``."""
@@ -81,10 +108,10 @@ class TrainingData:
 
     def crowding(self, scene: int, rows: Array) -> Array:
         """How many points share the voxel of each of ``rows``."""
-        return self._crowding[scene].take(rows).astype(np.float32)
+        return self._arrays[self._stored[scene].crowding].take(rows).astype(np.float32)
 
     def take(self, scene: int, rows: Array, centre: Array) -> Sample:
-        xyz, features, labels = self._samples[scene]
+        xyz, features, labels = self.samples[scene]
         local = np.stack([xyz[:, a].take(rows) - centre[a] for a in range(3)], 1, dtype=np.float32)
         return Sample(local, features.take(rows, axis=0), labels.take(rows))
 
@@ -100,8 +127,8 @@ class TrainingData:
 
         def try_block(scene: int, point: Array, width: float) -> None:
             centre = np.append((np.floor(point[:2] / width) + 0.5) * width, point[2])
-            rows, labels = self.rows(scene, centre, width), self._samples[scene].labels
-            counts = np.bincount(labels[rows] + 1, minlength=len(held) + 1)[1:]
+            rows, labels = self.rows(scene, centre, width), self.samples[scene].labels
+            counts = self._count(labels[rows])[1:]
             if not counts.any() or (held + counts > _MOST_OF_A_CLASS * total).any():
                 return
             outer = width + 2 * _BLOCK_MARGIN * self.spacing
@@ -109,7 +136,7 @@ class TrainingData:
             blocks[-1].labels[~np.isin(self.rows(scene, centre, outer), rows)] = UNLABELLED
             strip = labels[rows[0] : rows[-1] + 1].copy()
             strip[rows - rows[0]] = UNLABELLED
-            self._store.write(self._label_numbers[scene], int(rows[0]), strip)
+            self._store.write(self._stored[scene].labels, int(rows[0]), strip)
             held[:] += counts
 
         for label in (label for label in total.argsort().tolist() if total[label]):
@@ -126,9 +153,13 @@ class TrainingData:
         return blocks
 
     def rows(self, scene: int, centre: Array, width: float) -> Array:
-        xyz = self._samples[scene].xyz
+        xyz = self.samples[scene].xyz
         start, end = np.searchsorted(xyz[:, 0], centre[0] + width / 2 * np.array([-1, 1]))
         return start + np.flatnonzero(np.abs(xyz[start:end, 1] - centre[1]) <= width / 2)
+
+
+def _by_class(labels: Array) -> Array:
+    return np.argsort(labels, kind="stable").astype(np.min_scalar_type(len(labels)))
 
 
 def _crowding(xyz: Array, voxel_size: float) -> Array:

@@ -34,6 +34,8 @@ def describe_data(loop: TrainingLoop, data: TrainingData, code_counts: Counter[i
         logger.info("in no class: %s%s", ", ".join(listed), " and more" * (len(unused) > 20))
     if absent := [name for name, count in counts.items() if not count]:
         logger.warning("the data has no points of %s to learn from", ", ".join(absent))
+    if loop.rounds:
+        logger.info("the labels are scribbles, so the model will fill in the blanks as it learns")
     if validation.blocks:
         held, blocks = f"{validation.class_counts.sum():,}", len(validation.blocks)
         logger.info("validating on %s of them, held out in %d blocks", held, blocks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,13 +52,17 @@ class TrainingLoop:
     settings: dict[str, str]
     progress: Progress
     world: World
+    rounds: Sequence[float] = ()
+    """The shares of the run at which the model becomes the teacher."""
 
-    def finish(self, batches: Iterable[Batch]) -> None:
+    def advance(self, batches: Iterable[Batch]) -> None:
+        """To the end of the run, or until there is a new teacher."""
         progress = self.progress
         saved, clock = self._save(), time.monotonic()
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         hidden = None if self.world.is_main else True
-        with tqdm(desc="training", total=1, bar_format=layout, disable=hidden, leave=False) as bar:
+        style: dict[str, Any] = {"bar_format": layout, "disable": hidden, "leave": False}
+        with tqdm(desc="training", total=1, initial=self.budget.spent(progress), **style) as bar:
             for batch in batches:
                 before = self.budget.spent(progress)
                 self.trainer.step(batch, progress.step, before)
@@ -76,9 +80,11 @@ class TrainingLoop:
                     self._log(self.trainer.rate(before))
                 if reports:
                     self._report(progress.log[-1])
+                if new_round := any(before < share <= spent for share in self.rounds):
+                    self.trainer.appoint_teacher()
                 if reports or now - saved >= _CHECKPOINT_SECONDS:
                     saved = self._save()
-                if spent >= 1:
+                if spent >= 1 or new_round:
                     return
 
     def _mean_over_processes(self, seconds: float) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,7 +32,7 @@ from sparseconv.segmentation.report.truth import as_seen, check_scene
 from sparseconv.segmentation.storage import ArrayStore, CachedScenes
 
 from .augmentation import augmentations
-from .batches import Batches
+from .batches import Batch, Batches
 from .data import TrainingData
 from .description import describe_data, describe_recipe, describe_scale
 from .feature_choice import choose_features
@@ -47,6 +47,7 @@ from .recipe import (
 )
 from .run_folder import RunFolder
 from .scale import Scale, some_clouds
+from .scribbles import ROUNDS, fill_blanks, is_scribbled
 from .selection import profile_scenes, split
 from .trainer import Trainer
 from .transfer import transfer
@@ -120,49 +121,46 @@ def train(
     if earlier:
         for index in range(0, len(scenes), 1 + len(scenes) // _CHECKED_SCENES):
             check_scene(scenes[index], replace(earlier, features=(), up=up), stated)
-    with closing(ArrayStore(run.folder)) as store:
+    with closing(ArrayStore(run.folder)) as store, closing(run):
         hidden = None if world.is_main else True
         reading = tqdm(scenes, desc="reading", unit="scene", disable=hidden, leave=False)
         data = TrainingData(reading, spec, store)
         del scenes, reading
+        rounds = ROUNDS if is_scribbled(data) else ()
         held_out = Validation(spec, validation, [] if validation else data.hold_out(), stated)
-    batches = Batches(data, spec, recipe, augmentations(spec, data, axis), options.seed, world)
-    budget = budget or _budget(options, recipe, batches.steps_per_epoch())
-
-    settings = {
-        **{name.replace("_", " "): value for name, value in spec.to_metadata().items()},
-        "data": data.digest,
-        "validation data": held_out.digest,
-        "initial weights": digest(initial[1].state_dict() if initial else {}),
-        "seed": str(options.seed),
-        "batch size": str(recipe.crops),
-        "length": repr(budget),
-        "device": device.type,
-    }
-    everyone = world.all_gather(settings)
-    if differing := [name for name in settings if len({s[name] for s in everyone}) > 1]:
-        raise InputError(f"the processes were given different {', '.join(differing)}")
-    keeps_best = held_out.can_choose(data.class_counts)
-    with closing(run):
+        batches = Batches(data, spec, recipe, augmentations(spec, data, axis), options.seed, world)
+        budget = budget or _budget(options, recipe, batches.steps_per_epoch())
+        settings = {
+            **{name.replace("_", " "): value for name, value in spec.to_metadata().items()},
+            "data": data.digest,
+            "validation data": held_out.digest,
+            "initial weights": digest(initial[1].state_dict() if initial else {}),
+            "seed": str(options.seed),
+            "batch size": str(recipe.crops),
+            "length": repr(budget),
+            "device": device.type,
+        }
+        _require_agreement(settings, world)
+        keeps_best = held_out.can_choose(data.class_counts)
         state, progress = world.run_on_main(lambda: run.claim(settings))
         if budget.spent(progress) >= 1:
             logger.info("%s has already finished", run.folder)
         else:
             network = _start(spec, options.seed, initial)
-            with closing(
-                Trainer(network, spec, recipe, data.class_counts, device, world)
-            ) as trainer:
-                loop = TrainingLoop(
-                    trainer, spec, held_out, keeps_best, budget, run, settings, progress, world
-                )
+            trainer = Trainer(network, spec, recipe, data.class_counts, device, world)
+            loop = TrainingLoop(
+                trainer, spec, held_out, keeps_best, budget, run, settings, progress, world, rounds
+            )
+            with closing(trainer):
                 describe_data(loop, data, code_counts)
                 describe_scale(spec, scale, recipe.crop_width * data.spacing)
                 describe_recipe(loop, device)
                 if state:
                     trainer.restore(state)
                     logger.info("resuming after step %d", progress.step)
-                with closing(batches.stream(progress.step, device)) as stream:
-                    loop.finish(stream)
+                while budget.spent(progress) < 1:
+                    with closing(_round(loop, data, batches, device)) as stream:
+                        loop.advance(stream)
     if page and world.is_main:
         _write_page(page, run.model, held_out, progress.log, device)
     scores = [
@@ -170,6 +168,22 @@ def train(
     ]
     candidates = reversed(scores if keeps_best else scores[-1:])
     return max(candidates, key=lambda score: score.miou, default=None)
+
+
+def _require_agreement(settings: dict[str, str], world: World) -> None:
+    everyone = world.all_gather(settings)
+    if differing := [name for name in settings if len({s[name] for s in everyone}) > 1]:
+        raise InputError(f"the processes were given different {', '.join(differing)}")
+
+
+def _round(
+    loop: TrainingLoop, data: TrainingData, batches: Batches, device: torch.device
+) -> Generator[Batch, None, None]:
+    """The batches from here on, with the labels that the teacher adds, if there is one."""
+    if loop.trainer.teacher is not None:
+        fill_blanks(data, Classifier(loop.spec, loop.trainer.teacher))
+        loop.trainer.weigh(data.class_counts)
+    yield from batches.stream(loop.progress.step, device)
 
 
 def _label_field(asked: str, found: set[str]) -> str:

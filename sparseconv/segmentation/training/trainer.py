@@ -39,6 +39,8 @@ class Trainer:
         world: World,
     ) -> None:
         self.model = copy.deepcopy(network).to(device).requires_grad_(False)
+        self.teacher: Network | None = None
+        """The model as it was when it last labelled the blank points, if it has."""
         self.dtype = _compute_dtype(device)
         self._network = (_synchronised(network) if world.size > 1 else network).to(device).train()
         self._forward: nn.Module = DistributedDataParallel(network) if world.size > 1 else network
@@ -53,10 +55,16 @@ class Trainer:
         self._adam = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
         self._muon = Muon([p for p in network.parameters() if p.ndim == 3], recipe.weight_decay)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        share = torch.from_numpy(class_counts / class_counts.sum()).float().to(device)
-        self._class_weights = (share + 0.01) ** -0.7
+        self.weigh(class_counts)
         self._classes = torch.arange(len(class_counts), device=device)
         self._losses = torch.zeros(2, device=device)  # their sum and their number
+
+    def weigh(self, class_counts: Array) -> None:
+        share = torch.from_numpy(class_counts / class_counts.sum()).float().to(self._device)
+        self._class_weights = (share + 0.01) ** -0.7
+
+    def appoint_teacher(self) -> None:
+        self.teacher = copy.deepcopy(self.model)
 
     def rate(self, progress: float) -> float:
         warm_up = min(1.0, 0.05 + progress / _WARM_UP)
@@ -101,8 +109,10 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that ``restore`` needs to go on as if nothing had happened, as named tensors."""
         state = {"losses": self._losses}
-        for prefix, module in (("network", self._network), ("model", self.model)):
-            state |= {f"{prefix}/{name}": value for name, value in module.state_dict().items()}
+        modules = {"network": self._network, "model": self.model, "teacher": self.teacher}
+        for prefix, module in modules.items():
+            if module is not None:
+                state |= {f"{prefix}/{name}": value for name, value in module.state_dict().items()}
         for name, parameter in self._parameters.items():
             for key, value in self._optimizer_of(parameter).state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{key}"] = value
@@ -117,6 +127,9 @@ class Trainer:
 
         self._losses.copy_(state["losses"])
         self._network.load_state_dict(under("network/"))
+        if teacher := under("teacher/"):
+            self.model.load_state_dict(teacher)
+            self.appoint_teacher()
         self.model.load_state_dict(under("model/"))
         for name, parameter in self._parameters.items():
             moments = under(f"optimizer/{name}/").items()
