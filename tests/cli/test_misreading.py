@@ -235,6 +235,17 @@ def test_a_scan_that_is_not_upright_is_refused_until_its_axis_is_given(
     assert_array_equal(read(tmp_path / "out/a.ply").xyz, read(scan).xyz)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_older_models_refuse_a_scan_on_its_side(version):
+    segmenter = load(STORED / f"format_{version}.safetensors")
+    segmenter = segmenter.without(*{"color", "user_data"}.intersection(segmenter.features))
+    cloud = PointCloud(np.stack(TURNED["y"], axis=1), FIELDS)
+    with pytest.raises(ValueError, match="give --up y"):
+        segmenter.predict(cloud, units="m")
+    expected, _ = segmenter.predict(XYZ, FIELDS)
+    assert_array_equal(segmenter.predict(cloud, units="m", up="y")[0], expected)
+
+
 def test_a_model_remembers_which_way_was_up(tmp_path, cli, refusal, confidence):
     upright, side = saved(tmp_path / "z.ply"), saved(tmp_path / "y.ply", np.stack(TURNED["y"], 1))
     for scan, up in [(upright, "z"), (side, "y"), (side, "none")]:

@@ -178,3 +178,10 @@ def test_a_spreadsheet_s_error_does_not_pass_for_a_comment(tmp_path, line):
     (tmp_path / "a.csv").write_text("\n".join(rows))
     with pytest.raises(ValueError, match=f"line {line}: expected a number for x, got '#DIV/0!'"):
         read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(("row", "places"), [(",-,-,-,", 1), ("-,-,-,-,-", 1), ("P0,-,-,-,", 2)])
+def test_a_row_of_dashes_is_a_point_only_if_it_has_a_name(tmp_path, row, places):
+    cloud = read(saved(tmp_path, f"name,x,y,z,remark\n{row}\nP1,1.5,2,3,kerb\n", "a.csv"))
+    assert len(cloud) == places
+    assert cloud.xyz[-1].tolist() == [1.5, 2, 3]

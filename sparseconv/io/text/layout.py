@@ -176,7 +176,8 @@ def _is_point(row: list[str], header: list[str]) -> bool:
     places = [header.index(name) for name in find_axes(header) or ()]
     if count_numbers(row) or len(row) != len(header):
         return bool(count_numbers(row))
-    has_units = row[0] == "-" or any(map(says_decibels, row))  # a dash stands for no unit
+    # A dash stands for no unit, and a column of names may have nothing at all.
+    has_units = next(filter(None, row), "") == "-" or any(map(says_decibels, row))
     return not has_units and all(is_missing(row[i]) for i in places)
 
 

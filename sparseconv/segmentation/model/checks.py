@@ -101,7 +101,10 @@ def _sparser_and_taller(scan: Profile, spec: ModelSpec) -> tuple[float, float]:
 
 
 def _check_up(scan: Profile, spec: ModelSpec) -> None:
-    if spec.up == NO_UP or spec.profile is None or scan.on_a_map:
+    if spec.up == NO_UP or scan.on_a_map:
+        return
+    if spec.profile is None:
+        _check_up_by_shape(scan, spec.up)
         return
     (least, most), (lowest, highest) = spec.profile.vertical_spread, spec.profile.relief
     misfit = np.maximum(least - scan.spread, scan.spread - most).clip(0)
@@ -112,6 +115,13 @@ def _check_up(scan: Profile, spec: ModelSpec) -> None:
         raise _not_up(scan, spec.up, axis, "beside the training data")
     if spec.profile.grounding > 1 and scan.grounding[2] < -1.2:
         raise _not_up(scan, spec.up, 2, "beside the training data")
+
+
+def _check_up_by_shape(scan: Profile, up: str) -> None:
+    axis = int(scan.spread[:2].argmin())
+    on_its_side = scan.spread[axis] < 0.22 < 0.36 < np.delete(scan.spread, axis).min()
+    if on_its_side and abs(scan.grounding[axis]) > 1:
+        raise _not_up(scan, up, axis, "by its shape")
 
 
 def _not_up(scan: Profile, up: str, axis: int, how: str) -> InputError:
@@ -126,10 +136,8 @@ def check_training_geometry(
     scan: Profile, usual: Profile, up: str, stated: Conventions, *, assumed_metres: bool
 ) -> None:
     """With no model to compare with, go by what scans are like, and by the ``usual`` one."""
-    axis = int(scan.spread[:2].argmin())
-    on_its_side = scan.spread[axis] < 0.22 < 0.36 < np.delete(scan.spread, axis).min()
-    if stated.up is None and on_its_side and abs(scan.grounding[axis]) > 1 and not scan.on_a_map:
-        raise _not_up(scan, up, axis, "by its shape")
+    if stated.up is None and not scan.on_a_map:
+        _check_up_by_shape(scan, up)
     odd = scan.spacing > 2.5 * usual.spacing and scan.relief > 2 * usual.relief
     if assumed_metres and (odd or scan.spacing > _MOST_SPACING or scan.relief > _MOST_RELIEF):
         raise InputError(
