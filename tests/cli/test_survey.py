@@ -18,6 +18,7 @@ from sparseconv.segmentation.model.classifier import Classifier
 
 XYZ = StreetScenes(1, seed=2, length=40, density=2)[0].xyz.round(2) + 0.003
 EAST, NORTH = (XYZ[:, axis] > np.median(XYZ[:, axis]) for axis in (0, 1))
+ON_A_MAP = np.array([770_000, 6_277_000, 0])
 QUARTERS = {
     "a.laz": EAST & NORTH,
     "b.las": EAST & ~NORTH,
@@ -51,12 +52,33 @@ def test_four_files_get_the_labels_of_one(tmp_path, cli, trained, survey, memory
     assert np.abs(joined(tmp_path / "out", "confidence") - confidence).max() > 0.05
 
 
-def test_files_over_one_place_are_not_each_other_s_context(tmp_path, trained):
+@pytest.mark.parametrize("origin", [np.zeros(3), ON_A_MAP])
+def test_files_over_one_place_are_not_each_other_s_context(tmp_path, trained, origin):
     for name, shift in [("a.ply", 0), ("b.ply", 9)]:
-        write(tmp_path / name, PointCloud(XYZ + shift * np.eye(3)[0]))
+        write(tmp_path / name, PointCloud(XYZ + origin + shift * np.eye(3)[0]))
     outputs = label_scans(load(trained.run), tmp_path, tmp_path / "out")
-    expected = load(trained.run).predict(XYZ)[1]
+    expected = load(trained.run).predict(XYZ + origin)[1]
     assert_allclose(read(outputs[tmp_path / "a.ply"]).attributes["confidence"], expected, atol=1e-5)
+
+
+X, Y = (XYZ - np.median(XYZ, axis=0))[:, :2].T
+CUTS = {
+    "along a diagonal": X > Y,
+    "on a turned grid": (X > Y) + 2 * (X > -Y),
+    "around an island": np.hypot(X, Y) < 8,
+    "with a few points astray": (X > 0) | ((X > -3) & (np.arange(len(X)) % 200 == 0)),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_files_whose_boxes_overlap_get_the_labels_of_one(tmp_path, trained, cut):
+    parts = {tmp_path / f"{part}.ply": CUTS[cut] == part for part in np.unique(CUTS[cut])}
+    for path, rows in parts.items():
+        write(path, PointCloud(XYZ[rows] + ON_A_MAP))
+    outputs = label_scans(load(trained.run), parts, tmp_path / "out")
+    expected = load(trained.run).predict(XYZ + ON_A_MAP)[1]
+    for path, rows in parts.items():
+        assert_allclose(read(outputs[path]).attributes["confidence"], expected[rows], atol=1e-3)
 
 
 def test_resume_skips_what_the_same_model_made_of_the_same_input(tmp_path, cli, trained, survey):

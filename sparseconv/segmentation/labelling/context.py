@@ -43,7 +43,7 @@ class Context:
             store, numbers = self._rims.get(path) or self._read_rim(path)
             for number in numbers:
                 points = torch.from_numpy(store.read(number)).to(self._device)
-                yield points[self._survey.surround(source, points)]
+                yield points[self._survey.surround(source, path, points)]
 
     def finish(self, source: Path) -> None:
         """Drop what only ``source`` was still waiting for."""
@@ -62,7 +62,7 @@ class Context:
         store, numbers = ArrayStore(self._scratch, room=0), []
         try:
             for points in self._read(path):
-                masks = [self._survey.surround(source, points) for source in self._waiting[path]]
+                masks = [self._survey.surround(s, path, points) for s in self._waiting[path]]
                 numbers.append(store.add(points[torch.stack(masks).any(dim=0)].cpu().numpy()))
         except (InputError, FileNotFoundError):  # it is reported when its own turn comes
             numbers.clear()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,7 @@ from sparseconv.segmentation.distributed import World
 from sparseconv.segmentation.model.orientation import upright
 from sparseconv.segmentation.model.profile import is_on_a_map
 
+from .overlaps import Overlap, footprints, interlock
 from .seams import Seam, continuous, occupied_cells
 from .settings import Settings
 
@@ -28,18 +30,24 @@ T = TypeVar("T")
 # Tiles of one survey share at most a narrow strip. Files that share more are other flights over the
 # same place, or rooms and sweeps that each have their own origin.
 _MAX_SHARED_AREA = 0.25
+_MOST_INTERLOCKING = 32  # a file whose box overlaps more is one of many scans of the same place
 
 
 class Survey:
     """Files by their ``bounds``: the least and greatest x and y, [2, 2], in metres.
 
     Files in local coordinates belong together only as far as a chain of ``joined`` pairs says so.
+    ``interlocking`` has for each file those whose boxes overlap its own, but whose points do not.
     """
 
     def __init__(
-        self, bounds: Mapping[Path, Array], reach: float, joined: Iterable[tuple[Path, Path]] = ()
+        self,
+        bounds: Mapping[Path, Array],
+        reach: float,
+        joined: Iterable[tuple[Path, Path]] = (),
+        interlocking: Mapping[Path, Collection[Path]] | None = None,
     ) -> None:
-        self._bounds, self._reach = bounds, reach
+        self._bounds, self._reach, self._interlocking = bounds, reach, interlocking or {}
         mapped = {path for path, box in bounds.items() if is_on_a_map(box)}
         self._groups = {path: mapped if path in mapped else {path} for path in bounds}
         for pair in joined:
@@ -57,7 +65,7 @@ class Survey:
         chosen: list[int] = []
         for index in self._near(path):
             related = self._paths[index] in self._groups[path]
-            if related and not _covers(self._boxes[chosen], self._boxes[index]).any():
+            if related and not self._covering(self._paths[index], chosen):
                 chosen.append(index)
         return [self._paths[index] for index in chosen]
 
@@ -67,20 +75,34 @@ class Survey:
         return [other for other in near if other not in self._groups[path]]
 
     def _near(self, path: Path) -> list[int]:
-        box = self._bounds[path]
-        near = (_shared_sides(self._boxes, box) >= -self._reach).all(axis=1)
-        indices = np.flatnonzero(near & ~_covers(self._boxes, box)).tolist()
-        return [index for index in indices if self._paths[index] != path]
+        sides = _shared_sides(self._boxes, self._bounds[path])
+        near = np.flatnonzero((sides >= -self._reach).all(axis=1)).tolist()
+        covering = self._covering(path, near)
+        return [index for index in near if index not in covering and self._paths[index] != path]
+
+    def _covering(self, path: Path, indices: list[int]) -> set[int]:
+        found = itertools.compress(indices, _covers(self._boxes[indices], self._bounds[path]))
+        return {i for i in found if self._paths[i] not in self._interlocking.get(path, ())}
+
+    def may_interlock(self, path: Path) -> list[Path]:
+        """The files that belong with ``path``, and whose boxes share some area with its own."""
+        if path not in self._bounds:
+            return []
+        sharing = np.flatnonzero((_shared_sides(self._boxes, self._bounds[path]) > 0).all(axis=1))
+        others = [self._paths[index] for index in sharing if self._paths[index] != path]
+        related = [other for other in others if other in self._groups[path]]
+        return related if len(related) <= _MOST_INTERLOCKING else []
 
     def overlaps(self, path: Path) -> bool:
         """Whether ``path`` and some other file cover the same ground."""
         return path in self._bounds and _covers(self._boxes, self._bounds[path]).sum() > 1
 
-    def surround(self, path: Path, points: Tensor) -> Tensor:
-        """A mask of the ``points`` that lie outside the bounds of ``path``, but within reach."""
+    def surround(self, path: Path, neighbour: Path, points: Tensor) -> Tensor:
+        """A mask of a neighbour's ``points`` that are within reach of ``path``, and not on it."""
         low, high = points.new_tensor(self._bounds[path])
         distance = torch.maximum(low - points[:, :2], points[:, :2] - high).amax(dim=1)
-        return (distance > 0) & (distance <= self._reach)
+        beside = neighbour in self._interlocking.get(path, ())
+        return ((distance > 0) | beside) & (distance <= self._reach)
 
 
 def find_survey(
@@ -113,6 +135,13 @@ def find_survey(
                 seams[other] = seam
         return occupied_cells(seams, pieces(path)) if seams else {}
 
+    def overlap_cells(path: Path) -> dict[Path, Array]:
+        overlaps = {
+            other: Overlap.of(bounds[path], bounds[other], max(spacings[path], spacings[other]))
+            for other in filter(spacings.__contains__, survey.may_interlock(path))
+        }
+        return footprints(overlaps, pieces(path))
+
     def gathered(find: Callable[[Path], T], paths: list[Path]) -> dict[Path, T]:
         own = {}
         for path in paths:
@@ -133,7 +162,16 @@ def find_survey(
     spacings = gathered(spacing, local)
     cells = gathered(seam_cells, [path for path in local if path in spacings])
     pairs = [(a, b) for a in cells for b in cells[a] if a < b and a in cells.get(b, ())]
-    return Survey(bounds, reach, [(a, b) for a, b in pairs if continuous(cells[a][b], cells[b][a])])
+    joined = [(a, b) for a, b in pairs if continuous(cells[a][b], cells[b][a])]
+    survey = Survey(bounds, reach, joined)
+    overlapping = list(filter(survey.may_interlock, sources))
+    spacings = gathered(spacing, overlapping)
+    masks = gathered(overlap_cells, [path for path in overlapping if path in spacings])
+    interlocking = {
+        a: {b for b in masks[a] if a in masks.get(b, ()) and interlock(masks[a][b], masks[b][a])}
+        for a in masks
+    }
+    return Survey(bounds, reach, joined, interlocking)
 
 
 def _bounds_without_strays(pieces: Iterable[Array]) -> Array:
