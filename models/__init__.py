@@ -11,10 +11,13 @@ from sparseconv.models._minkunet import (
     MinkUNet50,
     MinkUNet101,
 )
+from sparseconv.models._point_transformer import PointTransformerV3
 from sparseconv.models._resnet import ResNet, ResNet14, ResNet18, ResNet34, ResNet50, ResNet101
+from sparseconv.models._spvcnn import SPVCNN
 from sparseconv.models._variants import VARIANTS, Variant
 
 __all__ = [
+    "SPVCNN",
     "VARIANTS",
     "Completion",
     "CompletionNet",
@@ -25,6 +28,7 @@ __all__ = [
     "MinkUNet34C",
     "MinkUNet50",
     "MinkUNet101",
+    "PointTransformerV3",
     "ResNet",
     "ResNet14",
     "ResNet18",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sparseconv.geometry.grid import Grid
 from sparseconv.models._blocks import ResidualBlock
 from sparseconv.nn import BatchNorm, Conv3d, ConvNormAct, ConvTranspose3d, Linear, ReLU
-from sparseconv.tensor.sparse_tensor import SparseTensor, prune, require_sparse
+from sparseconv.tensor.sparse_tensor import SparseTensor, grid_of, prune, require_sparse
 
 
 class Completion(NamedTuple):
@@ -26,7 +26,7 @@ class Completion(NamedTuple):
         total = self.logits[0].features.new_zeros((), dtype=torch.float32)
         for logits in self.logits:
             values = logits.features[:, 0].to(torch.promote_types(logits.dtype, total.dtype))
-            truth = _occupied(logits.grid, target).to(values.dtype)
+            truth = logits.grid.holds(grid_of("loss", target, "target")).to(values.dtype)
             losses = nn.functional.binary_cross_entropy_with_logits(values, truth, reduction="sum")
             total = total + losses / max(len(values), 1)
         return total / len(self.logits)
@@ -71,19 +71,10 @@ class CompletionNet(nn.Module):
             logits.append(head(x))
             keep = logits[-1].features[:, 0] > 0
             if target is not None and self.training:
-                keep |= _occupied(x.grid, target)
+                keep |= x.grid.holds(grid_of("CompletionNet", target, "target"))
             x = prune(x, keep)
         return Completion(x, logits)
 
 
 def _unit(conv: Conv3d | ConvTranspose3d) -> nn.Sequential:
     return nn.Sequential(conv, BatchNorm(conv.out_channels), ReLU())
-
-
-def _occupied(grid: Grid, target: SparseTensor | Grid) -> Tensor:
-    """Whether each site's cell holds a voxel of ``target``."""
-    truth = target.grid if isinstance(target, SparseTensor) else target
-    steps = list(zip(grid.stride, truth.stride, strict=True))
-    if any(coarse % fine for coarse, fine in steps):
-        raise ValueError(f"the target's tensor stride {truth.stride} must divide {grid.stride}")
-    return truth.strided([coarse // fine for coarse, fine in steps]).lookup(grid.coords) >= 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sparseconv import _moved, blas, nn
 from sparseconv.backends import options
+from sparseconv.functional.attention import attention
 from sparseconv.geometry.grid import Grid
 from sparseconv.program import optimize_for_inference, optimize_for_training
 from sparseconv.tensor.collate import collate
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Grid",
     "SparseTensor",
+    "attention",
     "blas",
     "broadcast",
     "cat",

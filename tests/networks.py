@@ -44,6 +44,57 @@ class MoreLayers(nn.Module):
         return self.head(sc.cat([y, sc.broadcast(summary, y)])).features, summary.features
 
 
+class AttentionLayers(nn.Module):
+    """Called like `support.EveryLayer`."""
+
+    period = 8  # the Z curve orders a cloud of that size alike in every such block
+
+    def __init__(self):
+        super().__init__()
+        layers = sc.nn
+        self.stem, self.down = layers.Linear(5, 6), layers.Conv3d(6, 6, 2, 2)
+        self.windows = layers.Attention(6, 2, window=(4, 2, 8), shift=(1, 0, -3))
+        self.patches = layers.Attention(6, 3, patch=300, axes=(2, 0, 1), bias=False)
+        self.samples, self.unpool = layers.Attention(6, 1), layers.Unpool3d(2)
+        self.pool, self.head = layers.GlobalAvgPool(), layers.Linear(9, 3)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + self.windows(x)
+        x = x + self.patches(x) + self.unpool(self.samples(self.down(x)))
+        q, k = x.features.unflatten(1, (2, 1, 3)).unbind(1)
+        y = sc.cat([x, x.with_features(sc.attention(q, k, q, x.grid, patch=7)[:, 0])])
+        return self.head(y).features, self.pool(y).features
+
+
+class ResamplingLayers(nn.Module):
+    """Called like `support.EveryLayer`. It also has arithmetic and selection."""
+
+    def __init__(self):
+        super().__init__()
+        layers = sc.nn
+        self.stem, self.mix = layers.Conv3d(5, 3, 3), layers.Linear(24, 24)
+        self.fold, self.unfold = layers.SpaceToChannel(2), layers.ChannelToSpace(2)
+        self.subdivide, self.pool = layers.Subdivide(2), layers.GlobalAvgPool()
+        self.head = layers.Conv3d(9, 3, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        coarse = self.mix(self.fold(x))
+        grown = self.unfold(coarse) + self.subdivide(coarse[:, 1:4])
+        grown = grown[grown.grid.holds(x.grid)]
+        points, batch = x.coords[:, 1:].double() + 0.5, x.coords[:, 0]
+        means = sc.voxelize(points, x.features, 1, batch=batch, onto=coarse).tensor
+        cells = coarse.coords[x.grid.cells(coarse.grid)]
+        sums = sc.SparseTensor(x.features, cells, stride=2, batch_size=x.batch_size, reduce="sum")
+        y = (1 - x * self.pool(x).features) / 2
+        y = sc.cat([y, grown, self.subdivide(means + sums / 8, onto=x)])
+        y = y.sample(slice(None, None, -1))[::-1]
+        return self.head(y[::-1].sample(slice(None, None, -1))).features, self.pool(
+            y
+        ).features.flip(0)
+
+
 class MinkowskiLayers(nn.Module):
     """Called like `support.EveryLayer`, on a native tensor."""
 

@@ -34,6 +34,14 @@ class Pooled(torch.nn.Module):
 NETWORKS = {
     "u-net": lambda: sc.models.MinkUNet(3, 2, sc.models.Variant((4, 4), (1, 1), 4, 3)),
     "pooled": Pooled,
+    "attention": lambda: torch.nn.Sequential(
+        sc.nn.Attention(3, 1, window=4, shift=2),
+        sc.nn.SpaceToChannel((2, 1, 1)),
+        sc.nn.Attention(6, 2, patch=16, curve="hilbert"),
+        sc.nn.ChannelToSpace((2, 1, 1)),
+        sc.nn.Subdivide((1, 1, 2)),
+        sc.nn.Attention(3, 1),
+    ),
     "small": lambda: torch.nn.Sequential(
         sc.nn.ConvNormAct(3, 4, 2, 2), sc.nn.ConvTranspose3d(4, 2, 2, 2)
     ),
@@ -42,7 +50,12 @@ NETWORKS = {
 
 @pytest.mark.parametrize(
     ("network", "compiler"),
-    [("u-net", "aot_eager"), ("pooled", "aot_eager"), ("small", "inductor")],
+    [
+        ("u-net", "aot_eager"),
+        ("pooled", "aot_eager"),
+        ("attention", "aot_eager"),
+        ("small", "inductor"),
+    ],
 )
 def test_two_graphs_train_on_clouds_of_any_size(place, network, compiler):
     net, counter = NETWORKS[network]().to(place), CompileCounterWithBackend(compiler)
@@ -87,9 +100,14 @@ def test_every_operator_passes_opcheck(place):
     starts = torch.searchsorted(rows, torch.arange(41, device=place), out_int32=True)
     pattern, weight = [rows, cols, starts], torch.randn(2, 8, 5, device=place)
     vector, *norm = torch.rand(5, 5, device=place)
+    heads = [torch.randn(40, 2, 3, device=place) for _ in range(3)]
+    opens = torch.arange(40, device=place) % 16 == 0
     arguments = {
         "cells": (coords, [2, 2, 2]),
         "reach": (coords, offsets, [1, 2, 1], [6, 6, 6], [], True),
+        "order": (coords, True, [2, 0, 1], [1, 1, 1]),
+        "attend": (*heads, opens, 0.5),
+        "attend_backward": (heads[0], *heads, opens, 0.5),
         "hash_table": (coords,),
         "neighbours": (coords, hashed, coords, offsets, [2, 1, 1]),
         "transpose": (table, coords),

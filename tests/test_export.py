@@ -3,7 +3,7 @@ import torch
 
 import sparseconv as sc
 
-from support import EveryLayer, assert_near, cloud
+from support import EveryLayer, assert_near, cloud, leaf, with_gradients
 
 
 class FromTensors(torch.nn.Module):
@@ -27,6 +27,19 @@ def test_an_exported_network_runs_on_another_cloud(device, tmp_path):
         assert_near(*pair, 1e-5)
     with pytest.raises(ValueError, match="is repeated"):
         run(other.features, other.coords // 2)
+
+
+def test_attention_and_resampling_are_exported_with_their_gradients(device):
+    layers = sc.nn.Attention(4, 2, window=4, shift=1), sc.nn.SpaceToChannel(2)
+    layers += sc.nn.Attention(32, 2, patch=16), sc.nn.ChannelToSpace(2), sc.nn.Subdivide(2)
+    net, x = torch.nn.Sequential(*layers).to(device), cloud(100, 4, device)
+    shapes = torch.export.ShapesCollection()
+    shapes[x.features] = shapes[x.coords] = {0: torch.export.Dim("rows")}
+    run = torch.export.export(net, (x,), dynamic_shapes=shapes).module()
+    other = leaf(cloud(333, 4, device, extent=10, batch_size=3, low=-4))
+    got, want = (with_gradients(each(other).features, [other.features]) for each in (run, net))
+    for pair in zip(got, want, strict=True):
+        assert_near(*pair, 1e-5)
 
 
 class OnOneCloud(torch.nn.Module):

@@ -120,3 +120,30 @@ def test_a_grid_whose_coords_were_written_to_is_refused(device, mode, is_derived
         for use in (layer, sc.optimize_for_inference(layer), sc.SparseTensor.dense):
             with pytest.raises(RuntimeError, match="changed in place"):
                 use(x)
+
+
+@pytest.mark.parametrize("low", [-4, -(2**31), 2**31 - 8])
+def test_cells_and_holds_match_a_search(device, low):
+    fine, steps = sc.Grid(random_coords(60, low=low).to(device)), (1, 2, 4)
+    cells = [cells_of(site[None], steps)[0] for site in fine.coords]
+    others = cells_of(random_coords(150, low=low), steps)
+    coarse = sc.Grid(torch.tensor(others, device=device), stride=steps)
+    assert fine.cells(coarse).dtype is torch.int64
+    assert fine.cells(coarse).tolist() == [others.index(c) if c in others else -1 for c in cells]
+    assert coarse.holds(fine).tolist() == [site in cells for site in others]
+    assert fine.cells(fine).tolist() == list(range(60))
+
+
+def test_a_cell_that_starts_below_int32_is_in_no_grid(device):
+    fine = sc.Grid(torch.tensor([[0, -(2**31)], [0, 2 - 2**31]], device=device))
+    assert fine.cells(sc.Grid(fine.coords[1:], stride=3)).tolist() == [-1, 0]
+
+
+def test_cells_and_holds_need_strides_that_divide():
+    fine = sc.Grid(random_coords(10))
+    with pytest.raises(ValueError, match=r"\(2, 2, 2\) must divide \(3, 3, 3\)"):
+        fine.strided(2).cells(fine.strided(3))
+    with pytest.raises(ValueError, match=r"\(2, 2, 2\) must divide \(1, 1, 1\)"):
+        fine.holds(fine.strided(2))
+    with pytest.raises(TypeError, match=r"expected a Grid, such as x\.grid, got Tensor"):
+        fine.cells(fine.coords)

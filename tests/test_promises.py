@@ -8,16 +8,26 @@ import weakref
 import pytest
 import torch
 from filelock import FileLock
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import sparseconv as sc
 
-from networks import MinkowskiLayers, MoreLayers, SpconvLayers
+from networks import AttentionLayers, MinkowskiLayers, MoreLayers, ResamplingLayers, SpconvLayers
 from support import EveryLayer, assert_near, cloud, leaf, random_coords
 
 
-@pytest.fixture(params=[EveryLayer, MoreLayers, MinkowskiLayers, SpconvLayers])
+@pytest.fixture(
+    params=[
+        EveryLayer,
+        MoreLayers,
+        AttentionLayers,
+        ResamplingLayers,
+        MinkowskiLayers,
+        SpconvLayers,
+    ]
+)
 def network(request):
     """Between them, these have each kind of layer of every front end."""
     return request.param
@@ -73,6 +83,7 @@ def test_few_rows_and_missing_samples(network, conv_device, precision, rows, tra
 @pytest.mark.parametrize("shift", [-(2**31), 2**31 - 8, -4, 2**16 - 4])
 def test_results_do_not_depend_on_where_the_cloud_lies(network, device, shift):
     net, x = network().to(device, torch.float64), cloud(200, 5, device, torch.float64)
+    shift -= shift % getattr(net, "period", 1)
     moved = sc.SparseTensor(x.features, x.coords + torch.tensor([0, *[shift] * 3], device=device))
     for pair in zip(results(net, moved), results(net, x), strict=True):
         torch.testing.assert_close(*pair)
@@ -127,9 +138,23 @@ def test_strided_inputs_and_gradients(conv_device, layer, view):
 
 def test_second_derivatives(network, device):
     net, x = network().to(device, torch.float64), leaf(cloud(30, 5, device, torch.float64))
-    assert torch.autograd.gradgradcheck(
-        lambda f: net(x.with_features(f)), x.features, fast_mode=True
-    )
+    with sdpa_kernel(SDPBackend.MATH):  # torch's fused attention has none
+        assert torch.autograd.gradgradcheck(
+            lambda f: net(x.with_features(f)), x.features, fast_mode=True
+        )
+
+
+@pytest.mark.parametrize("network", [AttentionLayers, ResamplingLayers])
+def test_both_optimisers_give_the_plain_results(network, device):
+    net = network().to(device)
+    trained, fast = sc.optimize_for_training(net), sc.optimize_for_inference(net)
+    for rows in (400, 0, 1, 700):
+        x = cloud(rows, 5, device)
+        want = results(net, x)
+        for pair in zip(
+            [*results(net, fresh(x), trained), *fast(fresh(x))], want + want[:2], strict=True
+        ):
+            torch.testing.assert_close(*pair, rtol=1e-4, atol=1e-4)
 
 
 def test_the_call_after_an_error_works(network, device):

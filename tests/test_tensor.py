@@ -1,11 +1,13 @@
+import operator
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
 import sparseconv as sc
 
-from support import cloud, leaf, sites_of
+from support import cloud, leaf, sites_of, with_gradients
 
 
 def shuffled(x):
@@ -114,6 +116,22 @@ def test_to_casts_the_features_alone():
         (lambda x: sc.SparseTensor([1], x.coords), TypeError, "got list"),
         (lambda x: x + cloud(10, 3), ValueError, "2 and 3 channels"),
         (lambda x: x + cloud(10, 2, stride=2), ValueError, r"\(1, 1, 1\) and \(2, 2, 2\)"),
+        (lambda x: x + torch.ones(3), ValueError, "2 and 3 channels"),
+        (lambda x: x * x.features, ValueError, r"each of 2 samples, got \[10, 2\].*with_features"),
+        (lambda x: x - torch.ones(2, device="meta"), ValueError, "cpu.*meta"),
+        (lambda x: x / x[1:], ValueError, "same sites, but have 10 and 9"),
+        (lambda x: x + "1", TypeError, "unsupported operand"),
+        (lambda x: x[0], TypeError, r"x\[\[0\]\] or x.sample\(0\)"),
+        (lambda x: x[[1, 1]], ValueError, "is repeated"),
+        (lambda x: x[[10]], IndexError, "there are 10, got the index 10"),
+        (lambda x: x[torch.ones(3) > 0], IndexError, r"\[10\], got \[3\]"),
+        (lambda x: x[torch.ones(3)], TypeError, "got torch.float32"),
+        (lambda x: x[:, :, :], IndexError, "got 3 indices"),
+        (lambda x: x[:, 2], IndexError, "channels: there are 2"),
+        (lambda x: x.sample(-3), IndexError, "samples: there are 2, got the index -3"),
+        (list, TypeError, "not iterable"),
+        (lambda x: sc.SparseTensor(x.features, x.coords, reduce="min"), ValueError, "'min'"),
+        (lambda x: sc.SparseTensor(x.features[1:], x.coords, reduce="sum"), ValueError, "9, 2"),
         (lambda x: sc.cat([x, x.features]), TypeError, "got Tensor"),
         (lambda x: sc.prune(x, torch.ones(10)), TypeError, "bool, got torch.float32"),
         (lambda x: sc.prune(x, torch.ones(3) > 0), ValueError, r"\[10\], got \[3\]"),
@@ -134,3 +152,92 @@ def test_attributes_can_be_added_and_are_stored():
 @pytest.mark.parametrize("dims", [1, 2, 3, 4])
 def test_a_dense_tensor_is_contiguous(device, dims):
     assert cloud(10, 3, device, dims=dims).dense(8).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "op", [operator.add, operator.sub, operator.mul, operator.truediv, operator.pow]
+)
+@pytest.mark.parametrize("shape", [None, (), (3,), (1, 3), (4, 3), (4, 1)])
+def test_arithmetic_is_that_of_the_dense_tensor(device, op, shape):
+    x = leaf(abs(shuffled(cloud(50, 3, device, torch.float64, batch_size=4))) + 0.5)
+    other = spread = 1.5
+    if shape is not None:
+        other = (torch.rand(shape, dtype=x.dtype, device=device) + 0.5).requires_grad_()
+        spread = other.view(*shape[:-1], 1, 1, 1, -1)
+    inputs = [x.features] if shape is None else [x.features, other]
+    places = x.coords.long().unbind(1)
+    for order in (1, -1):
+        y, dense = op(*(x, other)[::order]), x.features.new_ones(4, 8, 8, 8, 3)
+        want = op(*(dense.index_put(places, x.features), spread)[::order])[places]
+        assert y.grid is x.grid
+        torch.testing.assert_close(with_gradients(y.features, inputs), with_gradients(want, inputs))
+
+
+def test_arithmetic_with_numpy_numbers_sums_and_single_channels(device):
+    x = cloud(50, 3, device)
+    gate = shuffled(x[:, 0])
+    assert torch.equal((np.float32(2) * x).features, sum([x, x]).features)
+    assert torch.equal((x * gate).features, x.features * x.features[:, :1])
+    assert torch.equal((x / gate).features, x.features / x.features[:, :1])
+    assert (x.to(torch.float16) * torch.ones(2, 1, device=device)).dtype is torch.float32
+
+
+INDICES = [slice(2, 5), slice(None, None, -2), slice(4, 1), [3, 0, -1], [], np.array([1, 2])]
+
+
+@pytest.mark.parametrize("index", [*INDICES, np.arange(6) % 3 > 0], ids=str)
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_rows_channels_and_samples_are_picked_as_in_numpy(device, index, as_tensor):
+    picked = np.arange(6)[index].tolist()
+    if as_tensor and isinstance(index, np.ndarray):
+        index = torch.from_numpy(index)
+    x = cloud(6, 6, device, stride=2)
+    assert torch.equal(x[index].coords, x.coords[picked])
+    assert torch.equal(x[index, index].features, x.features[picked][:, picked])
+    assert (x[index].stride, x[index].batch_size) == (x.stride, x.batch_size)
+    assert x[:, index].grid is x[..., index].grid is x.grid
+
+    x = shuffled(cloud(90, 2, device, batch_size=6))
+    assert torch.equal(x.sample(index).dense(8), x.dense(8)[picked])
+    assert x.sample(index).batch_offsets[-1] == len(x.sample(index))
+
+
+def test_samples_keep_their_parents_and_may_stand_twice(device):
+    x = leaf(cloud(90, 2, device, batch_size=3))
+    up, y = sc.nn.Unpool3d(2), sc.nn.SumPool3d(2)(x)
+    got, want = up(y.sample([2, 0, 2])).dense(8), up(y).dense(8)[[2, 0, 2]]
+    grads = [torch.autograd.grad(t.sin().sum(), x.features, retain_graph=True) for t in (got, want)]
+    torch.testing.assert_close((got, grads[0]), (want, grads[1]))
+    assert torch.equal(x.sample(-1).dense(8), x.dense(8)[2:])
+
+
+def test_collate_undoes_unbind(device):
+    x = cloud(5, 2, device, batch_size=8)
+    again = sc.collate(x.unbind())
+    torch.testing.assert_close((again.features, again.coords), (x.features, x.coords))
+    assert again.batch_size == 8
+
+
+def test_an_attribute_with_a_method_s_name_is_stored():
+    x = cloud(10, 2)
+    x.sample = "kitchen"
+    assert pickle.loads(pickle.dumps(x)).sample == "kitchen"
+
+
+@pytest.mark.parametrize(
+    ("reduce", "theirs"), [("mean", "mean"), ("sum", "sum"), ("max", "amax"), ("first", None)]
+)
+def test_repeated_coordinates_are_merged_by_the_named_reduction(device, reduce, theirs):
+    coords = torch.randint(0, 3, (100, 3), device=device) * torch.tensor([1, 2, -2], device=device)
+    features = torch.randn(100, 3, dtype=torch.float64, device=device, requires_grad=True)
+    x = sc.SparseTensor(features, coords, stride=2, batch_size=5, reduce=reduce)
+    given = sites_of(coords)
+    sites = list(dict.fromkeys(given))
+    assert (sites_of(x.coords), x.stride, x.batch_size) == (sites, (2, 2), 5)
+    want = features[[given.index(site) for site in sites]]
+    if theirs:
+        rows = torch.tensor([[sites.index(site)] * 3 for site in given], device=device)
+        want = torch.zeros_like(want).scatter_reduce(0, rows, features, theirs, include_self=False)
+    torch.testing.assert_close(
+        with_gradients(x.features, [features]), with_gradients(want, [features])
+    )

@@ -4,7 +4,7 @@ import torch
 
 import sparseconv as sc
 
-from support import cloud, sites_of
+from support import cloud, sites_of, with_gradients
 
 REDUCTIONS = {"mean": np.mean, "sum": np.sum, "max": np.max, "first": lambda rows, axis: rows[0]}
 
@@ -161,3 +161,23 @@ def test_points_with_no_voxel_keep_their_mark_in_a_batch():
 def test_bad_limits(limits, message):
     with pytest.raises(ValueError, match=message):
         sc.voxelize(torch.rand(5, 2), torch.rand(5, 1), 0.1, **limits)
+
+
+@pytest.mark.parametrize(("reduce", "theirs"), [("mean", "mean"), ("sum", "sum"), ("max", "amax")])
+def test_onto_an_existing_grid(device, reduce, theirs):
+    grid = cloud(40, 1, device, stride=2, extent=4, low=-2).grid
+    points = torch.rand(100, 3, dtype=torch.float64, device=device) * 4 - 2
+    features = torch.randn(100, 2, dtype=torch.float64, device=device, requires_grad=True)
+    batch = torch.randint(0, 2, (100,), device=device)
+    x, inverse = sc.voxelize(points, features, 0.5, batch=batch, reduce=reduce, onto=grid)
+    sites = sites_of(grid.coords)
+    cells = sites_of(torch.cat([batch[:, None], points.floor().long() * 2], 1))
+    assert x.grid is grid
+    assert inverse.tolist() == [sites.index(c) if c in sites else -1 for c in cells]
+    rows = (inverse % 41)[:, None].expand(-1, 2)
+    want = features.new_zeros(41, 2).scatter_reduce(0, rows, features, theirs, include_self=False)
+    torch.testing.assert_close(
+        with_gradients(x.features, [features]), with_gradients(want[:40], [features])
+    )
+    with pytest.raises(ValueError, match="takes no bounds and no limits"):
+        sc.voxelize(points, features, 0.5, batch=batch, onto=x, max_points=3)

@@ -28,6 +28,17 @@ class Reach:
         /,
     ) -> None: ...
 
+class Curve:
+    def __init__(
+        self,
+        hilbert: bool,
+        axes: Sequence[int],
+        stride: Sequence[int],
+        levels: int,
+        batch_bits: int,
+        /,
+    ) -> None: ...
+
 class DenseLayout:
     def __init__(
         self,
@@ -109,6 +120,15 @@ def count_reached(
 def write_reached(
     sites: Sites, rule: Reach, coords: Tensor, workspace: Tensor, stream: _Stream, /
 ) -> None: ...
+def order_along(
+    sites: Sites,
+    curve: Curve,
+    order: Tensor,
+    settings: Settings,
+    workspace: Tensor | None,
+    stream: _Stream,
+    /,
+) -> int: ...
 def to_dense(
     feats: Tensor, sites: Sites, layout: DenseLayout, dense: Tensor, stream: _Stream, /
 ) -> None: ...

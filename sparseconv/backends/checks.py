@@ -35,6 +35,11 @@ def per_axis(name: str, value: PerAxis, dims: int, least: int = 1) -> tuple[int,
     return tuple(positive(name, item, least) for item in value)
 
 
+def each_axis(value: PerAxis) -> Sequence[int]:
+    """Its values, where the number of axes is not known yet."""
+    return value if isinstance(value, Sequence) else (value,)
+
+
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")

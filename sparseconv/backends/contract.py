@@ -66,6 +66,7 @@ class Sites:
     count: Tensor | None = None
     hash_table: Tensor | None = None
     traced_table: Tensor | None = None  # the hash table as a compiled graph knows it
+    box: list[list[int]] | None = None  # the least and the largest value of each column
 
 
 @dataclass(eq=False, slots=True)
@@ -93,6 +94,18 @@ class Expansion(NamedTuple):
     bounds: tuple[int, ...] = ()
     scale: tuple[int, ...] = ()
     divides: bool = False
+
+
+class Curve(NamedTuple):
+    """A Z or a Hilbert curve through the cells ``site // stride``, over all of int32.
+
+    Both visit each aligned block of 2^n cells a side in one stretch. The Z curve interleaves the
+    bits of ``cell + 2^31``, with the first of ``axes`` the most significant.
+    """
+
+    is_hilbert: bool
+    axes: tuple[int, ...]
+    stride: tuple[int, ...]
 
 
 class DenseLayout(NamedTuple):
@@ -286,6 +299,10 @@ class Backend(ABC):
     @abstractmethod
     def reach(self, sites: Sites, expansion: Expansion) -> Sites:
         """The distinct results, site by site and then by offset. ``sites`` may repeat."""
+
+    @abstractmethod
+    def order(self, sites: Sites, curve: Curve) -> Tensor:
+        """The rows by batch index and then along ``curve``: int64 [N]. Ties keep their order."""
 
     @abstractmethod
     def neighbours(

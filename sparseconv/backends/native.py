@@ -17,6 +17,7 @@ from torch import Tensor
 from sparseconv.backends.contract import (
     MAX_ROWS,
     Backend,
+    Curve,
     DenseLayout,
     Epilogue,
     Expansion,
@@ -36,6 +37,7 @@ from sparseconv.backends.contract import (
     reach_overflow,
     resolved,
 )
+from sparseconv.backends.curves import deciding_levels
 
 STATISTICS = 5  # rows that a norm keeps of a batch. The mean and the unbiased variance come first.
 _BATCH, _RUNNING, _GIVEN = range(3)  # where a norm's kernel gets them
@@ -133,6 +135,17 @@ class Native(Backend, FusedNorm):
         coords = sites.coords.new_empty(found, width)
         core.write_reached(sites, rule, coords, workspace, stream)
         return Sites(coords)
+
+    def order(self, sites: Sites, curve: Curve) -> Tensor:
+        order = sites.coords.new_empty(len(sites.coords), dtype=torch.int64)
+        if len(order):
+            if sites.box is None:
+                sites.box = torch.stack(sites.coords.aminmax(dim=0)).tolist()
+            (_, *least), (last_sample, *most) = sites.box
+            levels = deciding_levels(least, most, curve.stride)
+            native = self.core.Curve(*curve, levels, last_sample.bit_length())
+            self.run(self.core.order_along, None, sites, native, order, self.any_settings)
+        return order
 
     def neighbours(
         self, sites: Sites, queries: Sites, offsets: Offsets, scale: tuple[int, ...] = ()

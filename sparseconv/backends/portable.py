@@ -10,6 +10,7 @@ from torch import Tensor
 from sparseconv.backends.contract import (
     INT32,
     Backend,
+    Curve,
     Epilogue,
     Expansion,
     Links,
@@ -22,6 +23,7 @@ from sparseconv.backends.contract import (
     output_channels,
     reach_overflow,
 )
+from sparseconv.backends.curves import order_along
 
 
 def _extend(rank: Tensor, column: Tensor) -> Tensor:
@@ -101,6 +103,9 @@ class Portable(Backend):
         if ((reached < INT32.min) | (reached > INT32.max)).any():
             raise reach_overflow()
         return self.cells(Sites(reached.int()), (1,) * len(lattice))[0]
+
+    def order(self, sites: Sites, curve: Curve) -> Tensor:
+        return order_along(sites.coords, curve)
 
     def neighbours(
         self, sites: Sites, queries: Sites, offsets: Offsets, scale: tuple[int, ...] = ()

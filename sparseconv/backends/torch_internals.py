@@ -6,6 +6,7 @@ Each either has no public twin, or has one that is too slow for code that runs a
 from __future__ import annotations
 
 import contextvars
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -128,6 +129,16 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 # It is off in inference mode, and in the ``forward`` of an autograd function.
 is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Follow gradients inside an operator, where torch has turned that off."""
+    included, excluded = dispatch_keys()
+    for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(_C.DispatchKey, name))
+    with _C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        yield
 
 
 def keeps_graph() -> bool:
@@ -264,3 +275,73 @@ def cuda_state(stream: tuple[int, int], tf32: bool) -> Iterator[None]:
 
 def uses_cudnn() -> bool:
     return torch._C._get_cudnn_enabled()
+
+
+# Attention on runs of variable length. The public `varlen_attn` is recent, takes only half types,
+# and has gradients whose bits vary. Operands are [N, heads, width]. ``forward`` gives the result,
+# the logarithms of the softmax's sums, and the seeds of a dropout that we do not use.
+
+_aten: Any = torch.ops.aten
+_deterministic_lock = threading.Lock()
+
+
+def allows_flash() -> bool:
+    """Some builds have no FlashAttention, and torch 2.4 does not say which."""
+    cuda: Any = torch.backends.cuda
+    return cuda.flash_sdp_enabled() and getattr(cuda, "is_flash_attention_available", bool)()
+
+
+class FlashAttention:
+    @staticmethod
+    def forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, most: int, scale: float) -> Any:
+        runs, plain = (offsets, offsets, most, most), (0.0, False, False)
+        return _aten._flash_attention_forward.default(q, k, v, *runs, *plain, scale=scale)[:4]
+
+    @staticmethod
+    def backward(
+        operands: list[Tensor],
+        log_sum: Tensor,
+        seeds: Any,
+        offsets: Tensor,
+        most: int,
+        scale: float,
+    ) -> Any:
+        """``operands`` are the gradient, q, k, v and the result.
+
+        Only a setting of the whole process makes it add in order. That is on while it is queued.
+        """
+        arguments = *operands, log_sum, offsets, offsets, most, most, 0.0, False, *seeds
+        with _deterministic_lock:
+            was_on = torch.are_deterministic_algorithms_enabled()
+            warned = torch.is_deterministic_algorithms_warn_only_enabled()
+            _C._set_deterministic_algorithms(True, warn_only=False)
+            try:
+                return _aten._flash_attention_backward.default(*arguments, scale=scale)
+            finally:
+                _C._set_deterministic_algorithms(was_on, warn_only=warned)
+
+
+class EfficientAttention:
+    """The same methods, for fp32 too and on any card."""
+
+    @staticmethod
+    def forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, most: int, scale: float) -> Any:
+        arguments = q[None], k[None], v[None], None, offsets, offsets, most, most, 0.0, 0, True
+        out, *others = _aten._efficient_attention_forward.default(*arguments, scale=scale)[:4]
+        return out[0], *others
+
+    @staticmethod
+    def backward(
+        operands: list[Tensor],
+        log_sum: Tensor,
+        seeds: Any,
+        offsets: Tensor,
+        most: int,
+        scale: float,
+    ) -> Any:
+        *inputs, out = (x[None] for x in operands)
+        arguments = *inputs, None, out, offsets, offsets, most, most, log_sum, 0.0, *seeds, 0, False
+        grads = _aten._efficient_attention_backward.default(
+            *arguments, scale=scale, num_splits_key=1
+        )
+        return [each[0] for each in grads[:3]]

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparseconv.backends.attention import attend
 from sparseconv.backends.contract import (
     Backend,
+    Curve,
     Epilogue,
     Expansion,
     Links,
@@ -27,7 +29,7 @@ from sparseconv.backends.contract import (
     flattened,
     output_channels,
 )
-from sparseconv.backends.torch_internals import pytree, unknown_size
+from sparseconv.backends.torch_internals import pytree, unknown_size, with_autograd
 
 _ops = torch.ops.sparseconv
 Select = Callable[[Tensor], Backend]
@@ -103,6 +105,13 @@ def _register_grids(select: Select) -> None:
         return select(coords).reach(Sites(coords.contiguous()), Expansion(*rule)).coords
 
     reach.register_fake(lambda coords, *_: coords.new_empty((unknown_size(), coords.shape[1])))
+
+    @torch.library.custom_op("sparseconv::order", mutates_args=())
+    def order(coords: Tensor, is_hilbert: bool, axes: list[int], stride: list[int]) -> Tensor:
+        curve = Curve(is_hilbert, tuple(axes), tuple(stride))
+        return select(coords).order(Sites(coords.contiguous()), curve)
+
+    order.register_fake(lambda coords, *_: coords.new_empty(coords.shape[0], dtype=torch.int64))
 
     @torch.library.custom_op("sparseconv::hash_table", mutates_args=())
     def hash_table(coords: Tensor) -> Tensor:
@@ -231,6 +240,30 @@ def _register_pooling(select: Select) -> None:
     route.register_fake(lambda pattern, winners, grad: per_row(pattern, grad, grad.dtype))
 
 
+def _register_attention() -> None:
+    """The lengths of the runs decide which kernels are called, so a graph cannot look inside."""
+
+    @torch.library.custom_op("sparseconv::attend", mutates_args=())
+    def forward(q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float) -> Tensor:
+        return attend(q, k, v, opens, scale).contiguous()
+
+    @torch.library.custom_op("sparseconv::attend_backward", mutates_args=())
+    def backward(
+        grad: Tensor, q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float
+    ) -> list[Tensor]:
+        with with_autograd():
+            inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+            out = attend(inputs[0], inputs[1], inputs[2], opens, scale)
+            return [each.contiguous() for each in torch.autograd.grad(out, inputs, grad)]
+
+    forward.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
+    backward.register_fake(lambda grad, *inputs: [x.new_empty(x.shape) for x in inputs[:3]])
+    forward.register_autograd(
+        lambda ctx, grad: (*backward(grad, *_kept_inputs(ctx)), None, None),
+        setup_context=_keep_inputs,
+    )
+
+
 class Traced(Backend):
     name = "traced"
     is_traced = True
@@ -240,6 +273,7 @@ class Traced(Backend):
         _register_maps(select)
         _register_convolution(select)
         _register_pooling(select)
+        _register_attention()
 
     def survey(self, sites: Sites) -> Survey:
         raise NotImplementedError("coordinates have no values while a graph is traced")
@@ -254,6 +288,9 @@ class Traced(Backend):
     def reach(self, sites: Sites, expansion: Expansion) -> Sites:
         offsets, *others = expansion
         return Sites(_ops.reach(sites.coords, flattened(offsets), *others))
+
+    def order(self, sites: Sites, curve: Curve) -> Tensor:
+        return _ops.order(sites.coords, *curve)
 
     def neighbours(
         self, sites: Sites, queries: Sites, offsets: Offsets, scale: tuple[int, ...] = ()

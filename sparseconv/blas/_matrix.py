@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from sparseconv import backends
+from sparseconv.backends.cache import Cache
 from sparseconv.backends.contract import accumulator
 from sparseconv.blas import _arguments
 from sparseconv.blas._products import Constant, Engine, merge, multiply
-from sparseconv.blas._structure import Cache, Structure
+from sparseconv.blas._structure import Structure
 
 
 class SparseMatrix:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from sparseconv import backends
 from sparseconv.backends.autograd import Function, apply
+from sparseconv.backends.cache import Cache
 from sparseconv.backends.contract import Backend, VendorLibrary, accumulator
-from sparseconv.blas._structure import Cache, Structure
+from sparseconv.blas._structure import Structure
 
 
 class Engine(NamedTuple):

@@ -13,7 +13,8 @@ from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import INT32, Links, Sites
-from sparseconv.backends.torch_internals import assume, pytree, without_dispatch_modes
+from sparseconv.backends.torch_internals import assume, pytree, version_of, without_dispatch_modes
+from sparseconv.geometry.curves import checked_curve
 from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.geometry.rules import Cells, Origins, Rule
 from sparseconv.geometry.shape import Shape
@@ -148,6 +149,31 @@ class Grid:
         queries, here = Sites(checks.to_int32("coords", coords)), ((0,) * len(self._stride),)
         return backends.select(coords).neighbours(self._sites, queries, here)[0].long()
 
+    def cells(self, coarser: Grid) -> Tensor:
+        """The row of ``coarser`` whose cell holds each site, or -1: int64 [N]."""
+        _ratio("cells", self, coarser)
+        step = self._sites.coords.new_tensor((1, *coarser._stride), dtype=torch.int64)
+        cells = self._sites.coords // step * step
+        rows = coarser.lookup(cells.clamp(min=INT32.min).int())
+        return torch.where((cells >= INT32.min).all(1), rows, -1)
+
+    def holds(self, finer: Grid) -> Tensor:
+        """Whether each site's cell holds a site of ``finer``: bool [N]."""
+        return finer._strided(_ratio("holds", finer, self)).lookup(self._sites.coords) >= 0
+
+    def order(self, curve: str = "z", axes: Sequence[int] | None = None) -> Tensor:
+        """The rows along the "z" or the "hilbert" curve, sample by sample: int64 [N].
+
+        ``axes`` is a permutation of the spatial axes, with the most significant first.
+        """
+        sites, store = self._sites, self._store
+        key = checked_curve("order", curve, axes, self._stride)
+        order = store.cached(key, lambda: backends.select(sites.coords).order(sites, key))
+        if store.cache is not None and not torch.compiler.is_compiling() and version_of(order):
+            store.cache.forget(key)  # a caller wrote to it
+            return self.order(curve, axes)
+        return order
+
     def strided(self, factor: PerAxis) -> Grid:
         """The cells that these sites fall in at ``factor`` times the stride.
 
@@ -256,6 +282,22 @@ def _checked_stride(stride: tuple[int, ...]) -> tuple[int, ...]:
     if max(stride) > INT32.max:
         raise ValueError(f"tensor stride {stride} does not fit in int32")
     return stride
+
+
+def _ratio(op: str, fine: Grid, coarse: Grid) -> tuple[int, ...]:
+    """How many cells of one grid span a cell of the other, along each axis."""
+    for grid in (fine, coarse):
+        require_grid(op, grid)
+    if len(fine.stride) != len(coarse.stride) or any(map(operator.mod, coarse.stride, fine.stride)):
+        raise ValueError(f"{op}: the finer tensor stride {fine.stride} must divide {coarse.stride}")
+    if fine.device != coarse.device:
+        raise ValueError(f"{op}: one grid is on {fine.device}, but the other on {coarse.device}")
+    return tuple(map(operator.floordiv, coarse.stride, fine.stride))
+
+
+def require_grid(op: str, grid: object) -> None:
+    if not isinstance(grid, Grid):
+        raise TypeError(f"{op}: expected a Grid, such as x.grid, got {type(grid).__name__}")
 
 
 def _check_lattice(coords: Tensor, stride: tuple[int, ...]) -> None:

@@ -64,7 +64,9 @@ class Geometry(NamedTuple):
         return above
 
     def _output_shape(self, op: str, shape: Shape) -> Shape:
-        steps = self.window.scale or self.stride
+        steps = self.stride
+        if self.window.scale:
+            steps = tuple(map(operator.mul, steps, self.window.scale))
         ones, excess = (1,) * len(steps), zip(self.window.skew, steps, strict=True)
         terms = tuple([skew + 1 - step for skew, step in excess])
         if not self.transposed:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from sparseconv.backends.cache import Cache
 from sparseconv.backends.contract import Sites
 from sparseconv.backends.torch_internals import version_of
 from sparseconv.geometry.kernel_map import KernelMap
@@ -14,6 +17,7 @@ from sparseconv.geometry.rules import Rule
 from sparseconv.geometry.window import Window
 
 _Maps = dict[Window, KernelMap]
+_T = TypeVar("_T")
 
 
 class Store:
@@ -23,7 +27,7 @@ class Store:
     output's store lives.
     """
 
-    __slots__ = ("__weakref__", "derived", "foreign_maps", "maps", "sites", "version")
+    __slots__ = ("__weakref__", "cache", "derived", "foreign_maps", "maps", "sites", "version")
 
     def __init__(self, sites: Sites | None) -> None:
         self.sites = sites  # None until a derived grid's are needed
@@ -31,6 +35,7 @@ class Store:
         # To itself, under None, and to the stores derived from it, under their rules.
         self.maps: dict[Rule | None, _Maps] = {}
         self.foreign_maps: WeakKeyDictionary[Store, _Maps] | None = None
+        self.cache: Cache | None = None
         self.version: int | None = None  # of the coordinates, once a user has them
 
     def maps_to(self, other: Store, rule: Rule | None) -> _Maps:
@@ -44,6 +49,15 @@ class Store:
         if self.foreign_maps is None:
             self.foreign_maps = WeakKeyDictionary()
         return self.foreign_maps.setdefault(other, {})
+
+    def cached(self, key: Any, make: Callable[[], _T]) -> _T:
+        """What follows from the sites alone, such as their order. A graph makes its own."""
+        if torch.compiler.is_compiling():
+            self.refuse_constants()
+            return make()
+        if self.cache is None:
+            self.cache = Cache()
+        return self.cache.get(key, make)
 
     def lend(self, sites: Sites) -> Tensor:
         """The coordinates, for code that could write to them."""

@@ -4,6 +4,7 @@ from sparseconv.nn._activations import (
     ELU,
     GELU,
     Dropout,
+    DropPath,
     LeakyReLU,
     PReLU,
     Sigmoid,
@@ -11,6 +12,7 @@ from sparseconv.nn._activations import (
     Softmax,
     Tanh,
 )
+from sparseconv.nn._attention import Attention
 from sparseconv.nn._containers import Pointwise, Sequential
 from sparseconv.nn._convolution import Conv, ConvTranspose
 from sparseconv.nn._fixed_dims import (
@@ -51,17 +53,20 @@ from sparseconv.nn._pooling import (
     SumPool,
     Unpool,
 )
+from sparseconv.nn._resampling import ChannelToSpace, SpaceToChannel, Subdivide
 from sparseconv.nn._unit import ConvNormAct
 
 __all__ = [
     "ELU",
     "GELU",
+    "Attention",
     "AvgPool",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
     "AvgPool4d",
     "BatchNorm",
+    "ChannelToSpace",
     "Conv",
     "Conv1d",
     "Conv2d",
@@ -73,6 +78,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "ConvTranspose4d",
+    "DropPath",
     "Dropout",
     "GlobalAvgPool",
     "GlobalMaxPool",
@@ -95,6 +101,8 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "SpaceToChannel",
+    "Subdivide",
     "SumPool",
     "SumPool1d",
     "SumPool2d",

@@ -12,7 +12,7 @@ from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.layer import Geometry
 from sparseconv.geometry.window import Window
 from sparseconv.nn._kernel import Kernel
-from sparseconv.tensor.sparse_tensor import SparseTensor, require_sparse
+from sparseconv.tensor.sparse_tensor import SparseTensor, grid_of, require_sparse
 
 _SETTINGS = "kernel_size", "stride", "dilation", "expand", "padding"
 
@@ -106,11 +106,7 @@ class Windowed(nn.Module):
         inputs = self._in_my_dims("the input", x._grid)
         if onto is None:
             return inputs, self._geometry.output_grid(name, inputs)
-        grid = onto.grid if isinstance(onto, SparseTensor) else onto
-        if not isinstance(grid, Grid):
-            raise TypeError(
-                f"{name}: onto must be a SparseTensor or a Grid, got {type(onto).__name__}"
-            )
+        grid = grid_of(name, onto)
         if grid.device != inputs.device:
             raise ValueError(f"{name}: the input is on {inputs.device}, but onto on {grid.device}")
         return inputs, self._in_my_dims("onto", grid)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from sparseconv.geometry.grid import Grid
 from sparseconv.tensor.sampling import copy_rows, sample_membership
-from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
+from sparseconv.tensor.sparse_tensor import SparseTensor, grid_of, on_grid, require_sparse
 
 
 def union(tensors: Sequence[SparseTensor]) -> SparseTensor:
@@ -26,9 +26,5 @@ def broadcast(summary: SparseTensor, onto: SparseTensor | Grid) -> SparseTensor:
     A sample that has no row gets zeros. Combine the result with ``+``, ``*`` or `cat`.
     """
     require_sparse("broadcast", summary)
-    grid = onto.grid if isinstance(onto, SparseTensor) else onto
-    if not isinstance(grid, Grid):
-        raise TypeError(
-            f"broadcast: onto must be a SparseTensor or a Grid, got {type(onto).__name__}"
-        )
+    grid = grid_of("broadcast", onto)
     return on_grid(copy_rows(summary.features, sample_membership(summary.grid, grid.coords)), grid)

@@ -19,6 +19,13 @@ from sparseconv.blas._products import Engine, multiply
 from sparseconv.functional.pooling import group_matrix, pool
 from sparseconv.geometry.grid import Grid, distinct
 
+_REDUCTIONS = ("mean", "sum", "max", "first")
+
+
+def check_reduction(op: str, reduce: str) -> None:
+    if reduce not in _REDUCTIONS:
+        raise ValueError(f"{op}: reduce must be one of {_REDUCTIONS}, got {reduce!r}")
+
 
 def merge_sites(coords: Tensor, stride: tuple[int, ...]) -> tuple[Grid, Tensor | None]:
     """The grid of integer ``coords``, and each row's site. That is None if no row repeats."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
-from sparseconv.backends.contract import Sites
 from sparseconv.backends.torch_internals import pytree
 from sparseconv.functional import pointwise, recording
+from sparseconv.functional.pooling import group_matrix
 from sparseconv.functional.recording import Deferred, Operand
-from sparseconv.geometry.grid import Grid, united
-from sparseconv.tensor import checkpointing, scatter
+from sparseconv.geometry.grid import Grid, distinct, united
+from sparseconv.tensor import checkpointing, sampling, scatter, selection
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -38,11 +39,14 @@ class _Fields(HasFeatures):
 class SparseTensor(_Fields):
     """``features`` [N, C] at the sites ``coords``: integers [N, 1 + D], or a `Grid`.
 
-    The first column of ``coords`` is the batch index. Rows keep their order and may not repeat.
+    The first column of ``coords`` is the batch index. Rows keep their order. They may repeat only
+    with ``reduce``, "mean", "sum", "max" or "first", which merges them into the first of each.
     """
 
     __slots__ = ("_features", "_grid")
     _features: Operand
+    __iter__ = None  # rows and samples both have a claim to it
+    __array_ufunc__ = None  # NumPy's numbers then leave arithmetic to this class
     _is_checkpointed = False  # whether it was made inside a re-entrant checkpoint
 
     def __init__(
@@ -54,11 +58,16 @@ class SparseTensor(_Fields):
         batch_size: int | None = None,
         shape: PerAxis | None = None,
         grid: Grid | None = None,
+        reduce: str | None = None,
     ) -> None:
         if coords is not None and grid is not None:
             raise TypeError("SparseTensor: expected coords or a grid, got both")
         sites: Any = coords if grid is None else grid
+        if reduce is not None:
+            sampling.check_reduction("SparseTensor", reduce)
         if not isinstance(sites, Grid):
+            if reduce is not None:
+                features, sites = _merged(features, sites, reduce)
             sites = Grid(sites, stride=stride, batch_size=batch_size, shape=shape)
         elif stride != 1 or batch_size is not None or shape is not None:
             raise ValueError("SparseTensor: a Grid has its own stride and batch_size, and shape")
@@ -149,6 +158,9 @@ class SparseTensor(_Fields):
     def cuda(self, device: torch.device | int | None = None) -> SparseTensor:
         return self.to("cuda" if device is None else device)
 
+    def clone(self) -> SparseTensor:
+        return on_grid(self.features.clone(), self._grid)
+
     def detach(self) -> SparseTensor:
         return on_grid(self.features.detach(), self._grid)
 
@@ -165,37 +177,95 @@ class SparseTensor(_Fields):
         layout = scatter.layout_of(self._grid, shape, origin)
         return scatter.to_dense(self._operand(), self._grid, layout)
 
-    def __add__(self, other: SparseTensor) -> SparseTensor:
-        """The sum on the union of the sites: the left operand's rows, then the new ones."""
-        return self._combine("+", pointwise.add, other)
+    def __getitem__(self, index: Any) -> SparseTensor:
+        """``x[rows]`` or ``x[rows, channels]``, each a slice, a boolean mask or integers."""
+        parts = index if isinstance(index, tuple) else (index, ...)
+        if len(parts) != 2:
+            raise IndexError(f"a SparseTensor has rows and channels, got {len(parts)} indices")
+        (rows, channels), feats, grid = parts, self.features, self._grid
+        if not selection.is_all(rows):
+            grid, rows = selection.some_rows(grid, rows)
+            feats = feats.index_select(0, rows)
+        return on_grid(selection.some_channels(feats, channels), grid)
 
-    def __sub__(self, other: SparseTensor) -> SparseTensor:
-        return self._combine("-", operator.sub, other)
+    def sample(self, index: Any) -> SparseTensor:
+        """The sample ``index``, or those of a slice, a mask or a list, numbered from zero."""
+        grid, rows = selection.some_samples(self._grid, index)
+        if grid.batch_size == 1:
+            return on_grid(self.features.index_select(0, rows), grid)
+        # A sample may stand twice, and this sums its gradients in order.
+        return on_grid(sampling.copy_rows(self.features, group_matrix(rows, len(self))), grid)
 
-    def __mul__(self, other: SparseTensor | float) -> SparseTensor:
-        if isinstance(other, int | float):
-            return on_grid(self.features * other, self._grid)
-        return self._combine("*", operator.mul, other)
+    def unbind(self) -> tuple[SparseTensor, ...]:
+        """Each sample by itself. `collate` joins them again."""
+        return tuple(map(self.sample, range(self.batch_size)))
 
-    __rmul__ = __mul__
+    def __add__(self, other: Other) -> SparseTensor:
+        """With a sparse tensor, the sum on the union of the sites: these rows, then new ones."""
+        if isinstance(other, SparseTensor):
+            return self._combine("+", pointwise.add, other)
+        return self._broadcast("+", operator.add, other)
 
-    def __truediv__(self, other: float) -> SparseTensor:
-        if not isinstance(other, int | float):
-            return NotImplemented
-        return on_grid(self.features / other, self._grid)
+    def __sub__(self, other: Other) -> SparseTensor:
+        apply = self._combine if isinstance(other, SparseTensor) else self._broadcast
+        return apply("-", operator.sub, other)
+
+    def __mul__(self, other: Other) -> SparseTensor:
+        apply = self._combine if isinstance(other, SparseTensor) else self._broadcast
+        return apply("*", operator.mul, other)
+
+    def __truediv__(self, other: Other) -> SparseTensor:
+        """A sparse divisor must have the same sites."""
+        if not isinstance(other, SparseTensor):
+            return self._broadcast("/", operator.truediv, other)
+        _check_channels("/", self._features, other._features)
+        return on_grid(
+            self.features / recording.computed(aligned("/", other, self._grid)), self._grid
+        )
+
+    def __pow__(self, other: Tensor | float) -> SparseTensor:
+        return self._broadcast("**", operator.pow, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Tensor | float) -> SparseTensor:
+        return self._broadcast("-", lambda own, given: given - own, other)
+
+    def __rtruediv__(self, other: Tensor | float) -> SparseTensor:
+        return self._broadcast("/", lambda own, given: given / own, other)
+
+    def __rpow__(self, other: Tensor | float) -> SparseTensor:
+        return self._broadcast("**", lambda own, given: given**own, other)
 
     def __neg__(self) -> SparseTensor:
         return on_grid(-self.features, self._grid)
 
+    def __abs__(self) -> SparseTensor:
+        return on_grid(self.features.abs(), self._grid)
+
+    def _broadcast(self, name: str, op: Callable[[Tensor, Any], Tensor], other: Any) -> Any:
+        """``op`` with a number, a vector of channels or a row for each sample, on these sites."""
+        if not isinstance(other, Tensor | numbers.Number):
+            return NotImplemented
+        feats, grid = self.features, self._grid
+        if isinstance(other, Tensor) and other.ndim:
+            checks.same_device(name, "features are", feats, "the other operand is", other)
+            _check_channels(name, feats, other)
+            if other.ndim > 1 and other.shape[:-1] != (1,):
+                if other.ndim > 2 or other.shape[0] != grid.batch_size:
+                    raise ValueError(
+                        f"{name}: expected a row for each of {grid.batch_size} samples, got "
+                        f"{list(other.shape)}. Wrap a row for each site in x.with_features"
+                    )
+                samples = group_matrix(grid._sites.coords[:, 0], other.shape[0])
+                other = sampling.copy_rows(recording.computed(other), samples)
+        return on_grid(op(feats, other), grid)
+
     def _combine(self, name: str, op: Callable[[Tensor, Tensor], Tensor], other: Any) -> Any:
         """``op`` on the union of the sites, where an absent one is zero."""
-        if not isinstance(other, SparseTensor):
-            return NotImplemented
         left, right = self._operand(), other._operand()
         if left.shape[1] != right.shape[1]:
-            raise ValueError(
-                f"{name}: the operands have {left.shape[1]} and {right.shape[1]} channels"
-            )
+            _check_channels(name, left, right)
         are_aligned = _same_rows(name, self._grid, other._grid)
         if not (are_aligned and op is pointwise.add):
             left, right = recording.computed(left), recording.computed(right)
@@ -211,6 +281,9 @@ class SparseTensor(_Fields):
         """
         if recording.current() is None:  # a program makes its own grids, with no read-back
             self._grid._halve_ahead(levels)
+
+
+Other = SparseTensor | Tensor | float
 
 
 def is_sparse(value: object) -> bool:
@@ -240,6 +313,33 @@ def require_sparse(op: str, x: object) -> None:
         raise TypeError(f"{op}: expected a SparseTensor, got {type(x).__name__}")
 
 
+def grid_of(op: str, sites: SparseTensor | Grid, name: str = "onto") -> Grid:
+    grid = sites._grid if isinstance(sites, SparseTensor) else sites
+    if not isinstance(grid, Grid):
+        raise TypeError(
+            f"{op}: {name} must be a SparseTensor or a Grid, got {type(sites).__name__}"
+        )
+    return grid
+
+
+def _check_channels(op: str, left: Operand, right: Operand) -> None:
+    widths = left.shape[-1], right.shape[-1]
+    if widths[0] != widths[1] and 1 not in widths:
+        raise ValueError(f"{op}: the operands have {widths[0]} and {widths[1]} channels")
+
+
+def _merged(features: Tensor, coords: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+    """The features and the coordinates of the distinct rows."""
+    checks.integer_coords(coords)
+    checks.tensor("features", features)
+    _check_rows(features := recording.computed(features), coords)
+    if reduce != "first":
+        checks.floating("SparseTensor", features)
+    sites, rows = distinct(checks.to_int32("coords", coords))
+    members = group_matrix(rows, sites.coords.shape[0])
+    return sampling.merge_rows(features, members, reduce), sites.coords
+
+
 def _fitting(features: Tensor, grid: Grid) -> Operand:
     """``features``, once they are seen to have a row for each site."""
     checks.tensor("features", features)
@@ -248,14 +348,17 @@ def _fitting(features: Tensor, grid: Grid) -> Operand:
         if isinstance(operand, Deferred) and operand.grid._store is grid._store:  # type: ignore[attr-defined]
             return operand
         features = features.computed()
-    coords = grid._sites.coords
+    _check_rows(features, grid._sites.coords)
+    return features
+
+
+def _check_rows(features: Tensor, coords: Tensor) -> None:
     if features.ndim != 2 or features.shape[0] != coords.shape[0]:
         raise ValueError(
             f"features must be [{coords.shape[0]}, C] to match coords {list(coords.shape)}, "
             f"got {list(features.shape)}"
         )
     checks.same_device("SparseTensor", "features are", features, "coords are", coords)
-    return features
 
 
 def _same_rows(op: str, a: Grid, b: Grid) -> bool:
@@ -300,9 +403,7 @@ def prune(x: SparseTensor, mask: Tensor) -> SparseTensor:
     if mask.shape != x.features.shape[:1]:
         raise ValueError(f"prune: mask must be [{len(x)}], got {list(mask.shape)}")
     checks.same_device("prune", "features are", x.features, "mask is", mask)
-    rows = torch.nonzero(mask)[:, 0]
-    grid = x.grid._with_sites(Sites(x.coords[rows]), x.batch_size)
-    return on_grid(x.features.index_select(0, rows), grid)
+    return x[mask]
 
 
 def _restore(features: Tensor, grid: Grid, added: dict[str, Any] | None = None) -> SparseTensor:
@@ -311,7 +412,9 @@ def _restore(features: Tensor, grid: Grid, added: dict[str, Any] | None = None) 
     Were `torch.load` to trust the class itself, a file could set its fields unchecked.
     """
     x = SparseTensor(features, grid)
-    vars(x).update({name: value for name, value in (added or {}).items() if not hasattr(x, name)})
+    for name, value in (added or {}).items():  # which may hide a method, as when it was added
+        if not name.startswith("_") and not isinstance(getattr(SparseTensor, name, None), property):
+            vars(x)[name] = value
     return x
 
 

@@ -18,10 +18,9 @@ from sparseconv.geometry.grid import Grid, distinct
 from sparseconv.geometry.shape import Shape
 from sparseconv.tensor import sampling
 from sparseconv.tensor.binning import bin_points
-from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid, require_sparse
+from sparseconv.tensor.sparse_tensor import SparseTensor, grid_of, on_grid, require_sparse
 
 Array = Tensor | np.ndarray
-_REDUCTIONS = ("mean", "sum", "max", "first")
 
 
 class Voxels(NamedTuple):
@@ -39,6 +38,7 @@ def voxelize(
     bounds: Sequence[Sequence[float]] | Array | None = None,
     max_voxels: int | None = None,
     max_points: int | None = None,
+    onto: SparseTensor | Grid | None = None,
 ) -> Voxels:
     """Merge ``points`` [P, D] with ``features`` [P, C] into voxels.
 
@@ -50,9 +50,20 @@ def voxelize(
     ``bounds`` is a lower and an upper corner. Voxels then count from the lower one, in a bounded
     grid. Each sample keeps its first ``max_voxels``, and each voxel its first ``max_points``. A
     point that has no voxel gets -1 in ``inverse``.
+
+    With ``onto``, the voxels are the cells of that grid, at any tensor stride, and one that holds
+    no point gets zeros.
     """
-    if reduce not in _REDUCTIONS:
-        raise ValueError(f"voxelize: reduce must be one of {_REDUCTIONS}, got {reduce!r}")
+    sampling.check_reduction("voxelize", reduce)
+    if onto is not None:
+        if any(limit is not None for limit in (bounds, max_voxels, max_points)):
+            raise ValueError("voxelize: onto sets the sites, so it takes no bounds and no limits")
+        grid = grid_of("voxelize", onto)
+        located = _located_on("voxelize", grid, points, voxel_size, batch)
+        features = _features("voxelize", features, located, reduce)
+        inverse = sampling.cell_rows(grid, located)
+        members = sampling.membership(inverse, grid._sites.coords.shape[0])
+        return Voxels(on_grid(sampling.merge_rows(features, members, reduce), grid), inverse)
     for name, limit in (("max_voxels", max_voxels), ("max_points", max_points)):
         if limit is not None:
             checks.positive(f"voxelize: {name}", limit)
@@ -60,9 +71,7 @@ def voxelize(
     if bounds is not None:
         points, shape = _in_bounds(as_tensor("voxelize: points", points), voxel_size, bounds)
     located, batch_size = _located("voxelize", points, voxel_size, batch)
-    features = _features("voxelize", features, located)
-    if reduce != "first":
-        checks.floating("voxelize", features)
+    features = _features("voxelize", features, located, reduce)
     cells, ones = located.detach().floor(), (1,) * (located.shape[1] - 1)
     if shape is None and max_voxels is None and max_points is None:
         sites, inverse = distinct(checks.to_int32("voxelize: points / voxel_size", cells))
@@ -102,8 +111,7 @@ def splat(
     It is the transpose of `interpolate`: each site sums its points' weighted features.
     """
     located, batch_size = _located("splat", points, voxel_size, batch)
-    features, ones = _features("splat", features, located), (1,) * (located.shape[1] - 1)
-    checks.floating("splat", features)
+    features, ones = _features("splat", features, located, "sum"), (1,) * (located.shape[1] - 1)
     corners = sampling.corners_of(sampling.from_centres(located, ones), ones).flatten(0, 1)
     sites, _ = distinct(checks.to_int32("splat: points / voxel_size", corners))
     grid = Grid._of(sites, ones, batch_size)
@@ -121,7 +129,8 @@ def devoxelize(
 
     ``voxel_size`` is that of `voxelize`, whatever the tensor stride of ``x``.
     """
-    located = _located_on("devoxelize", x, points, voxel_size, batch)
+    require_sparse("devoxelize", x)
+    located = _located_on("devoxelize", x.grid, points, voxel_size, batch)
     matrix = sampling.membership(sampling.cell_rows(x.grid, located), len(x))
     return sampling.copy_rows(x.features, matrix)
 
@@ -138,27 +147,27 @@ def interpolate(
     A site's features stand at the centre of its cell, and the weights of the sites that are present
     sum to one. A point with none around it gets zeros. Gradients reach the points too.
     """
-    located = _located_on("interpolate", x, points, voxel_size, batch)
+    require_sparse("interpolate", x)
+    located = _located_on("interpolate", x.grid, points, voxel_size, batch)
     checks.floating("interpolate", x.features)
     return sampling.between_centres(x.grid, located, x.features)
 
 
 def _located_on(
     op: str,
-    x: SparseTensor,
+    grid: Grid,
     points: Array,
     voxel_size: float | Sequence[float],
     batch: Array | None,
 ) -> Tensor:
-    require_sparse(op, x)
     located, _ = _located(op, points, voxel_size, batch)
-    if located.shape[1] != x.coords.shape[1]:
+    if located.shape[1] - 1 != (dims := len(grid.stride)):
         raise ValueError(
-            f"{op}: the tensor has {len(x.stride)} spatial axes, points have {located.shape[1] - 1}"
+            f"{op}: the tensor has {dims} spatial axes, points have {located.shape[1] - 1}"
         )
-    checks.same_device(op, "the tensor is", x.features, "points are", located)
-    if batch is None and not torch.compiler.is_compiling() and x.batch_size > 1:
-        raise ValueError(f"{op}: the tensor has {x.batch_size} samples, but batch is None")
+    checks.same_device(op, "the tensor is", grid._sites.coords, "points are", located)
+    if batch is None and not torch.compiler.is_compiling() and grid.batch_size > 1:
+        raise ValueError(f"{op}: the tensor has {grid.batch_size} samples, but batch is None")
     return located
 
 
@@ -176,13 +185,15 @@ def _located(
     return torch.cat([samples[:, None], _in_voxels(op, points, voxel_size)], 1), batch_size
 
 
-def _features(op: str, features: Array, points: Tensor) -> Tensor:
+def _features(op: str, features: Array, points: Tensor, reduce: str) -> Tensor:
     features = as_tensor(f"{op}: features", features)
     if features.ndim != 2 or features.shape[0] != points.shape[0]:
         raise ValueError(
             f"{op}: features must be [{len(points)}, C] to match points, got {list(features.shape)}"
         )
     checks.same_device(op, "points are", points, "features are", features)
+    if reduce != "first":
+        checks.floating(op, features)
     return features
 
 

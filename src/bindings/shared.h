@@ -3,6 +3,7 @@
 
 #include "bindings/batches.h"
 #include "bindings/operations.h"
+#include "common/curves.h"
 #include "common/dense.h"
 #include "common/ops.h"
 
@@ -24,6 +25,10 @@ void define_shared(py::module_& module, const Extra&... extra) {
   module.def("reach_workspace_bytes", &reach_workspace_bytes);
   module.def("count_reached", &count_reached, extra...);
   module.def("write_reached", &write_reached, extra...);
+  py::class_<Curve>(module, "Curve", py::module_local())
+      .def(py::init<bool, Steps, Steps, uint32_t, int>());
+  module.def("order_along", &with_context<order_along, Sites, const Curve&, Ptr<int64_t>>,
+             extra...);
   py::class_<DenseLayout>(module, "DenseLayout", py::module_local())
       .def(py::init<int, Sizes, Sizes, Sizes, bool>());
   module.def("to_dense", &to_dense, extra...);

@@ -6,7 +6,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(SYSTEM ${SPARSECONV_CUDA_HEADERS})
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
-add_library(kernels OBJECT depthwise.cu executor.cu shared_kernels.cu ungrouped.cu
+add_library(kernels OBJECT curves.cu depthwise.cu executor.cu shared_kernels.cu ungrouped.cu
   batch_norm.cu coordinates.cu gather_gemm_scatter.cu implicit_gemm.cu implicit_gemm_sm80.cu
   packed.cu pairs.cu pooling.cu runtime.cu sddmm.cu spmm.cu tiles.cu weight_gradient.cu)
 pybind11_add_module(_cuda NO_EXTRAS ${SHARED_SOURCES} ../bindings/cuda.cpp ../bindings/cusparse.cpp)
