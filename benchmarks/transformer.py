@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sparseconv as sc
-from sparseconv.backends.attention import Runs
 from sparseconv.backends.contract import Sites
 from sparseconv.functional.attention import permuted
 from sparseconv.geometry.partition import Scope
@@ -62,8 +61,11 @@ def bookkeeping(model: torch.nn.Module, step: Callable[[], Any]) -> Callable[[],
         for grid, feats, scope in calls:
             if grid.stride not in grids:
                 grids[grid.stride] = fresh(grid)
-            rows, places, opens = scope.partition("replay", grids[grid.stride])
-            Runs.of(opens).calls(len(rows) * 2) if feats.is_cuda else Runs.of(opens).padding()
+            rows, places, runs = scope.partition("replay", grids[grid.stride])
+            if feats.is_cuda:
+                runs.calls(2 * len(rows))
+            else:
+                runs.padding()
             inputs.append(feats)
             outputs.append(permuted(permuted(feats, rows, places), places, rows))
         torch.autograd.grad(outputs, inputs, inputs)

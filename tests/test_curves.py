@@ -102,6 +102,16 @@ def test_an_order_is_kept_until_someone_writes_to_it(device):
     assert torch.equal(grid.order(), want)
 
 
+def test_under_torch_s_deterministic_mode(device):
+    coords = random_coords(50).to(device)
+    torch.use_deterministic_algorithms(True)  # which writes to every new tensor
+    try:
+        order = sc.Grid(coords).order()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(order, sc.Grid(coords).order())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["peano"], "'z', 'hilbert'.*'peano'"), (["z", (0, 1)], r"\(0, 1, 2\), got \(0, 1\)")],

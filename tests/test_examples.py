@@ -21,3 +21,11 @@ def test_the_completion_is_closer_than_its_input():
 
 def test_the_detector_finds_the_car():
     assert main_of("detect")(40, DEVICE) > 0.7
+
+
+def test_the_autoencoder_rebuilds_unseen_shapes():
+    assert main_of("autoencoder")(80, DEVICE) > 0.6  # all children of the code's sites give 0.25
+
+
+def test_the_transformer_labels_unseen_streets():
+    assert main_of("transformer")(25, DEVICE) > 0.75

@@ -37,31 +37,33 @@ class _Batch(NamedTuple):
 
 
 class Runs:
-    """The runs that start where ``opens`` [N] is true. Finding them waits for the device."""
+    """The runs that start at the rows where ``opens`` [N] is true."""
 
     def __init__(self, opens: Tensor) -> None:
-        self._offsets = F.pad(torch.nonzero(opens)[:, 0], (0, 1), value=len(opens))
-        self._known = np.array(self._offsets.tolist())
-        self._cache = Cache()
+        self.opens, self._cache = opens, Cache()
 
-    @staticmethod
-    def of(opens: Tensor) -> Runs:
-        """Layers that share ``opens`` share its runs, which live as long as the tensor does."""
-        cache: Cache = vars(opens).setdefault("_sparseconv_runs", Cache())
-        return cache.get(None, lambda: Runs(opens))
+    def _offsets(self) -> tuple[Tensor, Any]:
+        """Their starts and then N, on the device and in NumPy. This waits for the device once."""
+
+        def find() -> tuple[Tensor, Any]:
+            offsets = F.pad(torch.nonzero(self.opens)[:, 0], (0, 1), value=len(self.opens))
+            return offsets, np.array(offsets.tolist())
+
+        return self._cache.get("offsets", find)
 
     def calls(self, most_rows: int) -> list[_Call]:
         """As few as keep each within ``most_rows``, were its runs all as long as the longest."""
         return self._cache.get(most_rows, lambda: self._calls(most_rows))
 
     def _calls(self, most_rows: int) -> list[_Call]:
-        sizes, calls, first = np.diff(self._known), [], 0
+        on_device, known = self._offsets()
+        sizes, calls, first = np.diff(known), [], 0
         while first < len(sizes):
             longest = np.maximum.accumulate(sizes[first : first + 1 + most_rows // _TILE_ROWS])
             padded = (longest + _TILE_ROWS) * np.arange(1, len(longest) + 1)
             count = max(1, int((padded <= most_rows).sum()))
-            start, stop = int(self._known[first]), int(self._known[first + count])
-            offsets = (self._offsets[first : first + count + 1] - start).int()
+            start, stop = int(known[first]), int(known[first + count])
+            offsets = (on_device[first : first + count + 1] - start).int()
             calls.append(_Call(slice(start, stop), offsets, int(longest[count - 1])))
             first += count
         return calls
@@ -71,10 +73,11 @@ class Runs:
         return self._cache.get("padding", self._padding)
 
     def _padding(self) -> tuple[list[_Batch], Tensor, Tensor]:
-        starts, sizes, device = self._known[:-1], np.diff(self._known), self._offsets.device
+        known, device = self._offsets()[1], self.opens.device
+        starts, sizes = known[:-1], np.diff(known)
         classes = np.ceil(2 * np.log2(sizes))  # two to each doubling
         batches, sources, filled = [], [], 0
-        places = np.empty(self._known[-1], np.int64)
+        places = np.empty(known[-1], np.int64)
         for each in np.unique(classes):
             own_starts, own_sizes = starts[classes == each, None], sizes[classes == each, None]
             steps = np.arange(own_sizes.max())
@@ -86,14 +89,14 @@ class Runs:
             batches.append(_Batch(len(rows), len(steps), mask))
             sources.append(rows.ravel())
             filled += rows.size
-        both = (torch.from_numpy(each).to(device) for each in (np.concatenate(sources), places))
-        return batches, next(both), next(both)
+        padded = torch.from_numpy(np.concatenate(sources))
+        return batches, padded.to(device), torch.from_numpy(places).to(device)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, runs: Runs, scale: float) -> Tensor:
     """``softmax(scale * q @ k.T) @ v`` in each run and head, on [N, heads, width] of one type.
 
-    A run starts at each row where ``opens`` is true. Autograd follows this.
+    Autograd follows this.
     """
     if not len(q):
         return v + (q * k).sum(2, keepdim=True)
@@ -101,7 +104,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float) -> Tens
     width = max(q.shape[2], wanted)  # fused kernels take one width for all three
     width += -width % _ALIGNMENT if kernel else 0
     q, k, v = (x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (q, k, v))
-    runs = Runs.of(opens)
     if kernel is None:
         out = _in_batches(q, k, v, runs, scale)
     else:

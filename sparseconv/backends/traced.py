@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseconv.backends.attention import attend
+from sparseconv.backends.attention import Runs, attend
 from sparseconv.backends.contract import (
     Backend,
     Curve,
@@ -245,7 +245,7 @@ def _register_attention() -> None:
 
     @torch.library.custom_op("sparseconv::attend", mutates_args=())
     def forward(q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float) -> Tensor:
-        return attend(q, k, v, opens, scale).contiguous()
+        return attend(q, k, v, Runs(opens), scale).contiguous()
 
     @torch.library.custom_op("sparseconv::attend_backward", mutates_args=())
     def backward(
@@ -253,7 +253,7 @@ def _register_attention() -> None:
     ) -> list[Tensor]:
         with with_autograd():
             inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-            out = attend(inputs[0], inputs[1], inputs[2], opens, scale)
+            out = attend(inputs[0], inputs[1], inputs[2], Runs(opens), scale)
             return [each.contiguous() for each in torch.autograd.grad(out, inputs, grad)]
 
     forward.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,8 +74,12 @@ def _checked(operands: dict[str, Tensor], coords: Tensor) -> list[Tensor]:
 
 def within(groups: Partition, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     """Attention on checked operands whose rows are in the order of ``groups.rows``."""
-    run = torch.ops.sparseconv.attend if backends.select(q).is_traced else attend
-    return run(q, k, v, groups.opens, q.shape[2] ** -0.5 if scale is None else float(scale))
+    if scale is not None and not 0 < scale < math.inf:  # which the fused kernels rely on
+        raise ValueError(f"attention: scale must be positive and finite, got {scale}")
+    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    if backends.select(q).is_traced:
+        return torch.ops.sparseconv.attend(q, k, v, groups.runs.opens, scale)
+    return attend(q, k, v, groups.runs, scale)
 
 
 def permuted(feats: Tensor, rows: Tensor, places: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import INT32, Links, Sites
-from sparseconv.backends.torch_internals import assume, pytree, version_of, without_dispatch_modes
+from sparseconv.backends.torch_internals import assume, pytree, without_dispatch_modes
 from sparseconv.geometry.curves import checked_curve
 from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.geometry.rules import Cells, Origins, Rule
@@ -166,13 +166,8 @@ class Grid:
 
         ``axes`` is a permutation of the spatial axes, with the most significant first.
         """
-        sites, store = self._sites, self._store
-        key = checked_curve("order", curve, axes, self._stride)
-        order = store.cached(key, lambda: backends.select(sites.coords).order(sites, key))
-        if store.cache is not None and not torch.compiler.is_compiling() and version_of(order):
-            store.cache.forget(key)  # a caller wrote to it
-            return self.order(curve, axes)
-        return order
+        sites, key = self._sites, checked_curve("order", curve, axes, self._stride)
+        return self._store.lent(key, lambda: backends.select(sites.coords).order(sites, key))
 
     def strided(self, factor: PerAxis) -> Grid:
         """The cells that these sites fall in at ``factor`` times the stride.

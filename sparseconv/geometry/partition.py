@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.backends.attention import Runs
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import INT32, MAX_ROWS
 from sparseconv.geometry.curves import check_curve_name, checked_curve
@@ -16,11 +17,11 @@ from sparseconv.geometry.grid import Grid, distinct
 
 
 class Partition(NamedTuple):
-    """Each group is a run of ``rows``, which starts where ``opens`` is true. All are [N]."""
+    """Each group is one of the ``runs`` of ``rows`` [N]."""
 
     rows: Tensor
     places: Tensor  # where each row stands in `rows`
-    opens: Tensor
+    runs: Runs
 
 
 class Scope(NamedTuple):
@@ -61,8 +62,8 @@ class Scope(NamedTuple):
 
         def patches() -> Partition:
             rows = grid.order(self.curve, self.axes).clone()  # a user may write to the grid's own
-            opens = store.cached(("opens", patch), lambda: _every(patch, coords[:, 0][rows]))
-            return Partition(rows, _inverse(rows), opens)
+            runs = store.cached(("runs", patch), lambda: _every(patch, coords[:, 0][rows]))
+            return Partition(rows, _inverse(rows), runs)
 
         return store.cached(("patch", patch, curve), patches)
 
@@ -84,10 +85,10 @@ def _by_label(labels: Tensor) -> Partition:
     return Partition(rows, _inverse(rows), _every(MAX_ROWS, labels))
 
 
-def _every(size: int, labels: Tensor) -> Tensor:
-    """True at the first of each run of equal sorted ``labels``, and each ``size`` rows on."""
+def _every(size: int, labels: Tensor) -> Runs:
+    """Those of equal sorted ``labels``, cut after every ``size`` rows."""
     places = torch.arange(labels.shape[0], device=labels.device)
-    return (places - torch.searchsorted(labels, labels)) % size == 0
+    return Runs((places - torch.searchsorted(labels, labels)) % size == 0)
 
 
 def _inverse(rows: Tensor) -> Tensor:

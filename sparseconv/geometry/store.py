@@ -59,6 +59,17 @@ class Store:
             self.cache = Cache()
         return self.cache.get(key, make)
 
+    def lent(self, key: Any, make: Callable[[], Tensor]) -> Tensor:
+        """A `cached` tensor for users. It is made again if one has written to it."""
+        if torch.compiler.is_compiling():
+            return self.cached(key, make)
+        tensor, version = self.cached(key, lambda: (made := make(), version_of(made)))
+        if version == version_of(tensor):
+            return tensor
+        assert self.cache is not None
+        self.cache.forget(key)
+        return self.lent(key, make)
+
     def lend(self, sites: Sites) -> Tensor:
         """The coordinates, for code that could write to them."""
         if not torch.compiler.is_compiling() and self.version is None:

@@ -87,7 +87,7 @@ def cell_rows(grid: Grid, points: Tensor) -> Tensor:
 def membership(rows: Tensor, num_rows: int) -> SparseMatrix:
     """`group_matrix`, where -1 stands for no group."""
     members = torch.nonzero(rows >= 0)[:, 0]
-    return fixed(rows[members], members, (num_rows, len(rows)))
+    return fixed(rows[members], members, (num_rows, rows.shape[0]))
 
 
 def corners_of(points: Tensor, stride: tuple[int, ...]) -> Tensor:
@@ -132,8 +132,9 @@ def from_centres(points: Tensor, stride: tuple[int, ...]) -> Tensor:
 def between_centres(grid: Grid, points: Tensor, feats: Tensor, transposed: bool = False) -> Tensor:
     """Interpolate between the centres of the cells that ``grid`` has, or splat onto them."""
     site, point, weights = linear_weights(grid, from_centres(points, grid.stride))
-    structure = fixed(point, site, (len(points), len(grid)), is_sorted=True)._structure
-    engine, ones = Engine.of(feats), weights.new_ones(len(grid), 1)
+    shape = points.shape[0], grid._sites.coords.shape[0]
+    structure = fixed(point, site, shape, is_sorted=True)._structure
+    engine, ones = Engine.of(feats), weights.new_ones(shape[1], 1)
     totals = multiply(structure, weights, ones, engine)[:, 0]
     weights = weights / torch.where(totals > 0, totals, 1)[point]
     structure = structure.T if transposed else structure

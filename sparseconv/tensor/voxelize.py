@@ -131,7 +131,7 @@ def devoxelize(
     """
     require_sparse("devoxelize", x)
     located = _located_on("devoxelize", x.grid, points, voxel_size, batch)
-    matrix = sampling.membership(sampling.cell_rows(x.grid, located), len(x))
+    matrix = sampling.membership(sampling.cell_rows(x.grid, located), x.coords.shape[0])
     return sampling.copy_rows(x.features, matrix)
 
 

@@ -82,6 +82,17 @@ def test_autocast_gives_the_same_bits_on_every_run(net, device, dtype):
         assert_near(results[0], net(x).features, 16 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: transformer(depths=(1, 0, 0)), spvcnn], ids=["ptv3", "spvcnn"]
+)
+def test_an_exported_network_runs_on_another_cloud(make):
+    net, x, other = make().eval(), cloud(100, 3), cloud(300, 3, extent=30, batch_size=3)
+    shapes = torch.export.ShapesCollection()
+    shapes[x.features] = shapes[x.coords] = {0: torch.export.Dim("rows")}
+    run = torch.export.export(net, (x,), dynamic_shapes=shapes).module()
+    assert_near(run(other).features, net(other).features, 1e-5)
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_blocks_take_four_curves_in_turn(shuffle):
     net, x, calls = transformer(shuffle=shuffle, drop_path=0.3), cloud(50, 3), []

@@ -248,6 +248,7 @@ def test_the_gpu_s_kernels_are_called_as_this_torch_declares_them(kernel):
         (lambda q, g: sc.attention(q, q, q, g.coords), TypeError, "expected a Grid"),
         (lambda q, g: sc.attention(q, q, q, g, window=(2, 2)), ValueError, "one value or 3"),
         (lambda q, g: sc.attention(q, q, q, g, patch=0), ValueError, "patch must be from 1"),
+        (lambda q, g: sc.attention(q, q, q, g, scale=0), ValueError, "positive and finite, got 0"),
         (lambda q, g: sc.attention(q, q, q, g, shift=2), ValueError, "needs a window"),
         (lambda q, g: sc.nn.Attention(4, 2, window=2, patch=2), ValueError, "got both"),
         (lambda q, g: sc.nn.Attention(4, 2, curve="x"), ValueError, "got 'x'"),
