@@ -216,6 +216,9 @@ def test_collate_undoes_unbind(device):
     again = sc.collate(x.unbind())
     torch.testing.assert_close((again.features, again.coords), (x.features, x.coords))
     assert again.batch_size == 8
+    assert x.sample([]).unbind() == ()
+    coarse, up = sc.nn.SumPool3d(2)(shuffled(cloud(90, 2, device, batch_size=3))), sc.nn.Unpool3d(2)
+    assert torch.equal(torch.cat([up(y).dense(8) for y in coarse.unbind()]), up(coarse).dense(8))
 
 
 def test_an_attribute_with_a_method_s_name_is_stored():

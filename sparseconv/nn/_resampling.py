@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import operator
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
@@ -93,7 +93,8 @@ class ChannelToSpace(_Resample):
                 f"{geometry.window.volume} channels, got {feats.shape[1]}"
             )
         dealt = feats.unflatten(1, (channels, *factor)).permute(0, *range(len(factor) + 1, 0, -1))
-        return self._picked(on_grid(_rows_of(dealt), grid._evaluated()), onto)
+        dealt = dealt.clone(memory_format=torch.contiguous_format)  # never a view of the input
+        return self._picked(on_grid(dealt.flatten(0, -2), grid._evaluated()), onto)
 
 
 class SpaceToChannel(_Resample):
@@ -111,7 +112,3 @@ class SpaceToChannel(_Resample):
             slots = slots * size + column // step % size
         spread = feats.new_zeros(cells * children, feats.shape[1]).index_put((slots,), feats)
         return on_grid(spread.unflatten(0, (cells, children)).mT.flatten(1), coarse)
-
-
-def _rows_of(feats: Tensor) -> Tensor:
-    return feats.reshape(math.prod(feats.shape[:-1]), feats.shape[-1])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparseconv import backends
@@ -71,6 +72,21 @@ def some_rows(grid: Grid, index: Any) -> tuple[Grid, Tensor]:
 def some_samples(grid: Grid, index: Any) -> tuple[Grid, Tensor]:
     """The samples are numbered anew, in the order of ``index``. So are those of the parents."""
     return _renumbered(grid, positions("samples", _listed(index), grid.batch_size, grid.device))
+
+
+def each_sample(grid: Grid) -> tuple[list[Grid], Tensor]:
+    """A grid for each sample, and the rows of one after another."""
+    joined, rows = _renumbered(grid, torch.arange(grid.batch_size, device=grid.device))
+    return _split(joined), rows
+
+
+def _split(grid: Grid) -> list[Grid]:
+    parts = grid._sites.coords[:, 1:].split(grid.batch_offsets.diff().tolist())
+    parents = [None] * len(parts) if grid.parent is None else _split(grid.parent)
+    return [
+        Grid._of(Sites(F.pad(part, (1, 0))), grid.stride, 1, parent, grid._shape)
+        for part, parent in zip(parts, parents, strict=True)
+    ]
 
 
 def _renumbered(grid: Grid, samples: Tensor) -> tuple[Grid, Tensor]:

@@ -198,7 +198,10 @@ class SparseTensor(_Fields):
 
     def unbind(self) -> tuple[SparseTensor, ...]:
         """Each sample by itself. `collate` joins them again."""
-        return tuple(map(self.sample, range(self.batch_size)))
+        feats, (grids, rows) = self.features, selection.each_sample(self._grid)
+        parts = feats.index_select(0, rows).split([*map(len, grids)])
+        # Autograd forbids writing to one of several views.
+        return tuple(on_grid(part.clone(), grid) for part, grid in zip(parts, grids, strict=True))
 
     def __add__(self, other: Other) -> SparseTensor:
         """With a sparse tensor, the sum on the union of the sites: these rows, then new ones."""

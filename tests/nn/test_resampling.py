@@ -72,6 +72,14 @@ def test_onto_picks_sites_and_undoes_space_to_channel(device):
     assert torch.equal(got.features, want.features)
 
 
+@pytest.mark.parametrize("kind", [sc.nn.Subdivide, sc.nn.ChannelToSpace, sc.nn.SpaceToChannel])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_result_is_no_view_of_its_input(kind, factor):
+    x = cloud(5, factor, dims=1)
+    kind(factor)(x).features.zero_()
+    assert x.features.all()
+
+
 def test_labels_are_resampled_too(device):
     x = cloud(50, 1, device)
     x = x.with_features(torch.arange(50, device=device)[:, None] + 2**60)
