@@ -42,6 +42,14 @@ def hooked(module: nn.Module) -> bool:
     )
 
 
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """``module(...)`` becomes ``call(...)``, as with ``module.compile()``."""
+    module._compiled_call_impl = call
+
+
+call_usually: Callable[..., Any] = nn.Module._call_impl
+
+
 def weight_and_bias(module: Any, weight: str = "weight") -> tuple[Any, Any]:
     """The parameters so named. As attributes, they take several times as long."""
     try:

@@ -20,7 +20,8 @@ class Deferred:
     """Features that a recorder has yet to compute, or their stand-in among torch's tensors."""
 
     __slots__ = ()
-    tensor: Any  # None while `as_operand` would give this very object
+    is_computed: bool
+    is_operand: bool  # or else the stand-in
 
     def as_operand(self) -> Operand:
         """For our own operations: the tensor if it is known by now."""

@@ -359,6 +359,14 @@ class WeightGradient(Operation):
 
 
 @dataclass(frozen=True)
+class NormAgain(Operation):
+    """The result of `Normalise`, from its features, its residual and its second output."""
+
+    name = "norm_again"
+    relu: bool
+
+
+@dataclass(frozen=True)
 class NormBackward(Operation):
     """From features, output, statistics and gradient: for features, weight, bias and residual."""
 

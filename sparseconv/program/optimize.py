@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparseconv.backends import checks
 from sparseconv.backends.torch_internals import share_state
-from sparseconv.program import guards
+from sparseconv.program import guards, shortcuts
 from sparseconv.program.runner import Runner
 from sparseconv.program.tape import Tape
 from sparseconv.program.weights import Weights
@@ -75,6 +75,8 @@ class _Optimised(nn.Module):
 
     def _reset(self) -> None:
         self._weights = Weights(self._model)
+        if self._is_frozen:
+            shortcuts.install(self._model)
         self._runner = Runner(
             len(self._weights.entries), self._is_frozen, vars(self)["_max_voxels"]
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,12 +30,14 @@ class Pending(Deferred):
         "device",
         "dtype",
         "grid",
+        "is_computed",
         "number",
         "requires_grad",
         "shape",
         "tape",
         "tensor",
     )
+    is_operand = True
     number: int
     requires_grad: bool
 
@@ -42,7 +45,7 @@ class Pending(Deferred):
         self, tape: Any, grid: Grid, dtype: torch.dtype, channels: int, device: torch.device
     ) -> None:
         self.tape, self.grid, self.dtype, self.device = tape, grid, dtype, device
-        self.shape = None, channels
+        self.shape, self.is_computed = (None, channels), False
         self.tensor: Tensor | None = None
         self._proxy: weakref.ref[Proxy] | None = None
 
@@ -89,7 +92,7 @@ class Pending(Deferred):
             torch_internals.swap(proxy, tensor)
             vars(tensor)["_pending"] = vars(proxy).pop("_pending")  # C++ may hold what it was
             tensor = proxy
-        self.tensor, self.tape = tensor, None
+        self.tensor, self.tape, self.is_computed = tensor, None, True
 
 
 class Proxy(Deferred, Tensor):
@@ -115,7 +118,8 @@ class Proxy(Deferred, Tensor):
     is_cuda: Any = property(lambda self: self._pending.is_cuda)
     shape: Any = property(lambda self: torch.Size((len(self), self._pending.shape[1])))
     ndim: Any = 2
-    tensor: Any = False  # neither None nor a tensor, so `as_operand` has to be asked
+    is_operand = False
+    is_computed: Any = property(attrgetter("_pending.is_computed"))
 
     def dim(self) -> int:
         return 2

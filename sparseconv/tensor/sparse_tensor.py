@@ -79,8 +79,8 @@ class SparseTensor(_Fields):
         """The features as our own operations take them, which may be deferred."""
         feats = self._features
         if isinstance(feats, Deferred):
-            if feats.tensor is None:  # then no checkpoint is running
-                return feats
+            if not feats.is_computed:  # then no checkpoint is running
+                return feats if feats.is_operand else feats.as_operand()
             feats = self._features = feats.as_operand()
         if self._is_checkpointed:
             if torch.is_grad_enabled() and not feats.requires_grad:
@@ -91,7 +91,10 @@ class SparseTensor(_Fields):
 
     @property
     def features(self) -> Tensor:
-        return recording.as_tensor(self._operand())
+        feats = self._features
+        if isinstance(feats, Deferred) and not feats.is_computed:
+            return feats.as_tensor()
+        return self._operand()
 
     @features.setter
     def features(self, features: Tensor) -> None:
