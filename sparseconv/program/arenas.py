@@ -14,7 +14,7 @@ _PATIENCE = 1024  # a free arena is given back after this many requests that had
 
 class Arena:
     def __init__(self, backend: Native, size: int) -> None:
-        self.memory, self.size, self.last_used = backend.workspace(size), size, 0
+        self.memory, self.size, self.last_used = backend.empty(size, dtype=torch.uint8), size, 0
         self.executors: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by plan
         self._holder: Any = None
         self._stream = backend.stream()

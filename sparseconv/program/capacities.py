@@ -14,7 +14,7 @@ _LEAST = 4096
 _REACH = 4  # a plan serves clouds down to this many times smaller than its capacity
 # Of a derived grid, over its share in the cloud that it was sized from. A bucket has room to spare
 # already, and one size for all clouds has to last.
-_BUCKET_HEADROOM, _HEADROOM = 1.1, 1.25
+_BUCKET_HEADROOM, _OUTGROWN_HEADROOM, _HEADROOM = 1.04, 1.1, 1.25
 Capacities = dict[int, int]  # by the value of a grid
 
 
@@ -39,7 +39,7 @@ def sized_for(
     outgrown: Capacities | None,
 ) -> Capacities:
     """For clouds like that of ``grids``, whose inputs have so many ``rows``."""
-    capacities, headroom = {}, _HEADROOM if outgrown else _BUCKET_HEADROOM
+    capacities, headroom = {}, _OUTGROWN_HEADROOM if outgrown else _BUCKET_HEADROOM
     for grid, count in rows.items():
         capacities[grid] = outgrown[grid] if outgrown else _bucket(count)
         if max_voxels is not None and count <= max_voxels and grids[grid]._origin is None:
@@ -63,5 +63,5 @@ def _whole_tiles(rows: float) -> int:
 
 
 def _bucket(rows: int) -> int:
-    """One of four sizes to each doubling, with a twentieth to spare."""
-    return _whole_tiles(2 ** (math.ceil(4 * math.log2(max(1.05 * rows, _LEAST))) / 4))
+    """One of eight sizes to each doubling, with a fiftieth to spare."""
+    return _whole_tiles(2 ** (math.ceil(8 * math.log2(max(1.02 * rows, _LEAST))) / 8))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from sparseconv.program.operations import (
     Cat,
     Convolve,
     Map,
+    NormAgain,
     Normalise,
     Transpose,
 )
@@ -143,11 +145,37 @@ class _Backward(Builder):
         self._maps = {
             step.outputs[0]: step for step in forward.steps if isinstance(step.operation, Map)
         }
+        self._cheap = {
+            step.outputs[0]: step
+            for step in forward.steps
+            if isinstance(step.operation, Normalise | Cat)
+        }
+        self._recomputed: dict[int, int] = {}
         self._transposes: dict[int, int] = {}
         for step in forward.steps:
             if isinstance(step.operation, Transpose):
                 (kmap,), (transposed,) = step.inputs, step.outputs
                 self._transposes |= {kmap: transposed, transposed: kmap}
+
+    def add(self, operation: Any, inputs: Sequence[int], *types: Type | None) -> tuple[int, ...]:
+        return super().add(operation, [*map(self._recalled, inputs)], *types)
+
+    def _recalled(self, value: int) -> int:
+        """What one pass makes from values that are kept anyway is not kept, but made again."""
+        waiting = [value]
+        while waiting:  # a chain of residuals may be longer than Python's stack
+            step = self._cheap.get(waiting[-1])
+            if step is None:
+                waiting.pop()
+            elif lacking := [each for each in step.inputs if each in self._cheap]:
+                waiting += lacking
+            else:
+                operation, inputs, (out, *statistics) = self._cheap.pop(waiting.pop())
+                inputs = tuple(self._recomputed.get(each, each) for each in inputs)
+                if statistics:
+                    operation, inputs = NormAgain(operation.relu), (*inputs[:2], *statistics)
+                (self._recomputed[out],) = super().add(operation, inputs, self.like(out))
+        return self._recomputed.get(value, value)
 
     def like(self, value: int) -> Type:
         return self.types[value]._replace(needs_gradient=False)

@@ -35,23 +35,22 @@ struct Packing {
 View view_for(const Convolution& convolution, Settings settings);
 void convolve(Convolution convolution, Packing packing, Context& context);
 
+// Each of cpu/ and cuda/ implements the rest.
+
 // `out` is the gradient of the weights, with the offsets mirrored if the map's are.
 View view_for_gradient(Weights out);
 void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context);
 
-// Each of cpu/ and cuda/ implements the rest.
-
 size_t view_bytes(Links links, View view);
 void make_view(Links links, View view, Bytes buffer, Context& context);
 
-// The functions above, for one group. Row k of `out` goes with row k of the table.
-namespace ungrouped {
+// `convolve` by matrix products, for one group unless the device `takes_groups`.
+namespace gemm {
 
 View view_for(const Convolution& convolution, Settings settings);
 bool reads_two_parts(const Convolution& convolution, Settings settings);
+bool takes_groups(const Convolution& convolution, Settings settings);
 void convolve(Convolution convolution, Packing packing, Context& context);
-View view_for_gradient(Weights out);
-void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context);
 
-}  // namespace ungrouped
+}  // namespace gemm
 }  // namespace sparseconv

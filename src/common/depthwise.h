@@ -17,7 +17,8 @@ inline size_t depthwise_gradient_bytes(Links links, Matrix out) {
 
 void depthwise(Matrix feats, Floats weight, Floats bias, Links links, Matrix out, Stream stream);
 
-// Row k of `out` goes with row k of the table, mirrored or not.
+// Only for the CPU: a GPU's matrix products are quicker, even for a diagonal. Row k of `out` goes
+// with row k of the table, mirrored or not.
 void depthwise_gradient(Matrix feats, Matrix grad, Links links, Matrix out, Bytes workspace,
                         Stream stream);
 

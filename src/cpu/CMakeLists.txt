@@ -1,6 +1,6 @@
 pybind11_add_module(_cpu NO_EXTRAS ${SHARED_SOURCES}
   ../bindings/cpu.cpp batch_norm.cpp convolution.cpp coordinates.cpp curves.cpp depthwise.cpp executor.cpp
-  instruction_sets.cpp pooling.cpp shared_kernels.cpp spgemm.cpp spmm.cpp ungrouped.cpp)
+  instruction_sets.cpp pooling.cpp shared_kernels.cpp spgemm.cpp spmm.cpp gemm.cpp)
 
 # The kernels fuse multiply-adds by name. Left to itself, a compiler may fuse them in one tile
 # shape and not in another, and then a row's bits would depend on how threads share the rows.

@@ -6,8 +6,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(SYSTEM ${SPARSECONV_CUDA_HEADERS})
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
-add_library(kernels OBJECT curves.cu depthwise.cu executor.cu shared_kernels.cu ungrouped.cu
-  batch_norm.cu coordinates.cu gather_gemm_scatter.cu implicit_gemm.cu implicit_gemm_sm80.cu
+add_library(kernels OBJECT curves.cu depthwise.cu executor.cu shared_kernels.cu gemm.cu
+  batch_norm.cu coordinates.cu gather_gemm_scatter.cu implicit_gemm.cu weight_gradient_fp32.cu
   packed.cu pairs.cu pooling.cu runtime.cu sddmm.cu spmm.cu tiles.cu weight_gradient.cu)
 pybind11_add_module(_cuda NO_EXTRAS ${SHARED_SOURCES} ../bindings/cuda.cpp ../bindings/cusparse.cpp)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
@@ -19,8 +19,21 @@ foreach(mode Float16 Float16Sm75 BFloat16 Tf32 Float32 Float64)
   target_link_libraries(_cuda PRIVATE gather_gemm_${mode})
 endforeach()
 
+set(PRODUCTS Float16 BFloat16 Tf32 Float32)
+foreach(product ${PRODUCTS})
+  add_library(sm80_${product} OBJECT implicit_gemm_sm80.cu)
+  target_compile_definitions(sm80_${product} PRIVATE SC_PRODUCT=k${product})
+  target_link_libraries(_cuda PRIVATE sm80_${product})
+endforeach()
+
 if("90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
-  add_library(hopper OBJECT implicit_gemm_sm90.cu weight_gradient_sm90.cu)
+  foreach(product ${PRODUCTS})
+    add_library(sm90_${product} OBJECT implicit_gemm_sm90.cu)
+    set_target_properties(sm90_${product} PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    target_compile_definitions(sm90_${product} PRIVATE SC_PRODUCT=k${product})
+    target_link_libraries(_cuda PRIVATE sm90_${product})
+  endforeach()
+  add_library(hopper OBJECT weight_gradient_sm90.cu)
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_definitions(kernels PRIVATE SC_HOPPER)
   target_link_libraries(_cuda PRIVATE hopper)

@@ -26,6 +26,13 @@ __device__ inline void copy_chunk(uint32_t target, const std::byte* start, int r
       : "r"(target), "l"(start), "r"(row), "r"(pitch));
 }
 
+__device__ inline void copy_vector(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :
+               : "r"(cute::cast_smem_ptr_to_uint(target)), "l"(source)
+               : "memory");
+}
+
 // Copies a row number if it is `present`, and otherwise writes -1.
 __device__ inline void copy_index(int32_t* target, const int32_t* source, bool present) {
   if (present) {
@@ -36,6 +43,11 @@ __device__ inline void copy_index(int32_t* target, const int32_t* source, bool p
   } else {
     *target = -1;
   }
+}
+
+__device__ inline void await_all_copies() {
+  cutlass::arch::cp_async_fence();
+  cutlass::arch::cp_async_wait<0>();
 }
 
 // Waits for all but the `Pending` latest groups of the whole warp's copies.

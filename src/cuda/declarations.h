@@ -11,8 +11,8 @@ namespace sparseconv {
 constexpr int kMaxDevices = 64;
 
 struct DeviceInfo {
-  int target;  // whose code the device runs: 75, 80 or 90
-  int multiprocessors;
+  int target;                         // whose code the device runs: 75, 80 or 90
+  int multiprocessors, shared_bytes;  // the latter in each
 };
 
 DeviceInfo device_info(Stream stream);
@@ -34,7 +34,7 @@ void list_pairs(Links links, Bytes pairs, Stream stream);
 void gather_gemm_scatter(Matrix feats, Matrix weight, Links links, Bytes pairs, Matrix sums,
                          const Context& context);
 
-// `out` may have fewer channels than the padded operands.
+// `out` may have groups, and fewer channels than the padded operands.
 void multiply_pairs(Matrix feats, Matrix grad, Links links, Bytes pairs, Weights out,
                     Context& context);
 
@@ -45,7 +45,7 @@ constexpr int kMaxSortedOffsets = 32;
 size_t tiles_bytes(Links links);
 void sort_tiles(Links links, Bytes tiles, Context& context);
 
-// Each row of `feats` and `more` fills whole chunks of 16 bytes, and `out` and the residual have a
+// `feats` and `more` have a multiple of `channel_step` columns, and `out` and the residual have a
 // multiple of 8 columns. Without tiles, rows keep their order and no offset is skipped.
 void implicit_gemm(const Convolution& convolution, Packing packing, const Context& context);
 

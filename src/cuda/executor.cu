@@ -95,6 +95,9 @@ class Capture {
   bool is_open_ = true;
 };
 
+// A convolution reads its map before it waits for the kernel just before it.
+__global__ void separate() {}
+
 __global__ void write_status(CellStatus* status, int rows) { *status = {rows, rows, 0}; }
 
 }  // namespace
@@ -140,7 +143,12 @@ void Executor::run(int stage, Stream stream) {
       const Task& task = tasks[index];
       if (task.stage != stage) continue;
       const Stream lane = capture[task.lane];
-      for (const int earlier : task.waits) capture.wait(task.lane, done[earlier]);
+      bool follows_map = false;
+      for (const int earlier : task.waits) {
+        capture.wait(task.lane, done[earlier]);
+        follows_map |= is_geometry(tasks[earlier].lane);
+      }
+      if (follows_map && task.lane == kMain) launch<separate>({1, 1, lane});
       if (task.run) {
         run(task, lane);
       } else {

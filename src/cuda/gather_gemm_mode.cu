@@ -117,15 +117,16 @@ __global__ void __launch_bounds__(Gemm<Size, false>::kThreadCount) scatter_tiles
 template <int Size>
 __global__ void __launch_bounds__(Gemm<Size, true>::kThreadCount)
     gradient_tiles(GradientProblem p) {
-  const int in = p.feats.cols, out = p.grad.cols, across = ceil_div(out, Size);
+  const int in = p.feats.cols, out = p.grad.cols;
+  const int2 corner = p.corner(blockIdx.x);
   if (blockIdx.y >= p.slices()) return;
   const Slice slice = p.slice(blockIdx.y);
   const int first = int64_t(slice.count) * slice.part / slice.parts;
   const int end = int64_t(slice.count) * (slice.part + 1) / slice.parts;
-  multiply_tile<Gemm<Size, true>>(
-      {in, out, end - first}, blockIdx.x / across * Size, blockIdx.x % across * Size,
-      {p.feats.data, in, slice.inputs + first}, {p.grad.data, out, slice.outputs + first},
-      {p.partial<Sum>(blockIdx.y), out, nullptr}, 0);
+  multiply_tile<Gemm<Size, true>>({in, out, end - first}, corner.x, corner.y,
+                                  {p.feats.data, in, slice.inputs + first},
+                                  {p.grad.data, out, slice.outputs + first},
+                                  {p.partial<Sum>(blockIdx.y, corner.x), p.pitch(), nullptr}, 0);
 }
 
 template <class Kernel>

@@ -1,39 +1,59 @@
 #include <algorithm>
+#include <cstdlib>
 
 #include "cuda/implicit_gemm.cuh"
 
 namespace sparseconv {
 namespace {
 
-// Nanoseconds that a stage takes on an H100: its share of a busy multiprocessor, and alone.
-constexpr struct {
-  int width, shared, alone;
-} kStageTimes[] = {
-    {32, 200, 340}, {64, 280, 350}, {96, 360, 380}, {128, 410, 410}, {256, 680, 680}};
+// The costliest tile takes about this many times the average, and no launch ends before it.
+constexpr double kCostliestTile = 1.6;
 
-// How many output channels a block computes. The packed weights depend on it; results do not.
-int tile_width(Rows rows, int channels, const Context& context) {
-  int best = 0;
+// The quickest of `shapes`. The packed weights depend on it, and results do not.
+JobShape quickest(const std::vector<JobShape>& shapes, const Convolution& c, Product product,
+                  Stream stream) {
+  const auto work = [&](JobShape shape) {
+    const Panels panels(c.weight, product, shape.width);
+    return std::pair(double(panels.row_chunks) * shape.time, panels.count);
+  };
+  const auto total = [&](JobShape shape) {
+    return work(shape).first * work(shape).second / shape.rows;
+  };
+  // With groups the width decides which channels share an MMA, so it must follow no capacity.
+  const int width_for_groups =
+      std::min_element(shapes.begin(), shapes.end(), [&](JobShape a, JobShape b) {
+        return total(a) < total(b);
+      })->width;
+
+  if (const char* forced = std::getenv("SC_SHAPE")) {  // TUNING
+    for (const JobShape shape : shapes) {
+      if (shape.rows * 1000 + shape.width == std::atoi(forced)) return shape;
+    }
+  }
+  const Rows rows = c.map.links.rows;
+  const double used = (rows.count ? 0.8 : 1) * rows.capacity;  // as a plan is filled on average
+  const double longest = c.weight.offsets > 8 ? kCostliestTile : 1;
+  JobShape best{};
   double least = 0;
-  for (const auto [width, shared, alone] : kStageTimes) {
-    if (width > 128 && context.settings.target < 90) break;
-    const double rounds = expected_rounds(rows, ceil_div(channels, width), context.stream);
-    const double cost = std::max(rounds * shared, kCostliestTile * alone);
-    if (!best || cost < least) best = width, least = cost;
+  for (const JobShape shape : shapes) {
+    if (c.weight.groups > 1 && shape.width != width_for_groups) continue;
+    const auto [time, panels] = work(shape);
+    const double rounds = used / shape.rows * panels / device_info(stream).multiprocessors;
+    const double cost = time * std::max(rounds + 0.25, longest);
+    if (!best.rows || cost < least) best = shape, least = cost;
   }
   return best;
 }
 
-}  // namespace
-
-void implicit_gemm(const Convolution& c, Packing packing, const Context& context) {
+template <class Target>
+void run(const Convolution& c, Product product, Packing packing, const Context& context) {
+  static const std::vector<JobShape> shapes = Target::shapes();
   const Links links = c.map.links;
-  const Packed packed(packing.memory, c.weight, c.feats.dtype,
-                      tile_width(links.rows, c.weight.out, context));
+  const JobShape shape = quickest(shapes, c, product, context.stream);
+  const Packed packed(packing.memory, Panels(c.weight, product, shape.width), links.offsets);
   if (context.is_dry) return;
-  if (packing.packs)
-    pack_weights(c.weight, links.mirrored, c.epilogue, c.feats.dtype, packed, context.stream);
-  if (!packing.runs) return;
+  if (packing.packs) pack_weights(c.weight, links.mirrored, c.epilogue, packed, context.stream);
+  if (!packing.runs || !links.rows.capacity) return;
   const ImplicitGemm problem{static_cast<const std::byte*>(c.feats.data),
                              static_cast<const std::byte*>(c.more.data),
                              c.feats.cols * size_of(c.feats.dtype) / kChunkBytes,
@@ -44,10 +64,18 @@ void implicit_gemm(const Convolution& c, Packing packing, const Context& context
                              c.epilogue.residual.data,
                              c.epilogue.relu,
                              c.out};
+  Target::launch(problem, shape, context.stream);
+}
+
+}  // namespace
+
+void implicit_gemm(const Convolution& c, Packing packing, const Context& context) {
+  with_product(product_of(c.feats.dtype, context.settings), [&](auto product) {
 #ifdef SC_HOPPER
-  if (context.settings.target >= 90) return implicit_gemm_sm90(problem, context.stream);
+    if (context.settings.target >= 90) return run<Sm90<product()>>(c, product, packing, context);
 #endif
-  implicit_gemm_sm80(problem, context.stream);
+    run<Sm80<product()>>(c, product, packing, context);
+  });
 }
 
 }  // namespace sparseconv

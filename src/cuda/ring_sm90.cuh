@@ -1,4 +1,4 @@
-// A ring of shared-memory stages, which one warpgroup fills while others multiply.
+// Rings in shared memory, which some warps fill while others read them, and wgmma.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -14,38 +14,50 @@ namespace sparseconv {
 
 constexpr int kWarpgroup = 128;
 
-template <class Stage, int Stages, class Extra>
-struct Ring {
-  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+// Swizzled tiles need the alignment.
+template <class Shared>
+__device__ Shared& shared_memory() {
+  extern __shared__ __align__(1024) std::byte ring_memory[];
+  return *reinterpret_cast<Shared*>(ring_memory);
+}
+
+// Every thread of the block calls this, once the barriers are initialised.
+__device__ inline void publish_barriers() {
+  cutlass::arch::fence_barrier_init();
+  __syncthreads();
+}
+
+template <class Slot, int Slots>
+struct Ring {
   struct Turn {
     int slot = 0;
     uint32_t phase = 0;
+
     __device__ void advance() {
-      if (++slot == Stages) slot = 0, phase ^= 1;
+      if (++slot == Slots) slot = 0, phase ^= 1;
+    }
+    __device__ void advance(unsigned count) {
+      phase ^= (slot + count) / Slots % 2, slot = (slot + count) % Slots;
+    }
+    __device__ Turn previous() const {
+      return slot ? Turn{slot - 1, phase} : Turn{Slots - 1, phase ^ 1};
     }
   };
 
-  Stage stages[Stages];
-  alignas(16) Extra extra;
-  uint64_t full[Stages], empty[Stages];
+  Slot slots[Slots];
+  uint64_t full[Slots], empty[Slots];
 
-  // Every thread of the block calls this. Swizzled tiles need the 1024-byte alignment.
-  __device__ static Ring& create(int filling_arrivals, int multiplying_warps) {
-    extern __shared__ __align__(1024) std::byte ring_memory[];
-    Ring& ring = *reinterpret_cast<Ring*>(ring_memory);
-    if (threadIdx.x < Stages) {
-      Barrier::init(ring.full + threadIdx.x, filling_arrivals);
-      Barrier::init(ring.empty + threadIdx.x, multiplying_warps);
-      cutlass::arch::fence_barrier_init();
-    }
-    __syncthreads();
-    return ring;
+  __device__ void initialise(int filling_arrivals, int reading_warps) {
+    if (threadIdx.x >= Slots) return;
+    Barrier::init(full + threadIdx.x, filling_arrivals);
+    Barrier::init(empty + threadIdx.x, reading_warps);
   }
 
-  __device__ Stage& await_empty(Turn turn) {
+  __device__ Slot& await_empty(Turn turn) {
     Barrier::wait(empty + turn.slot, turn.phase ^ 1);
-    return stages[turn.slot];
+    return slots[turn.slot];
   }
 
   // Arrives once the thread's earlier cp.async copies have landed.
@@ -53,16 +65,24 @@ struct Ring {
     cutlass::arch::cpasync_barrier_arrive_noinc(full + turn.slot);
   }
 
-  // The fence orders cp.async's writes before wgmma's reads, which go through another proxy.
-  __device__ Stage& await_full(Turn turn) {
+  // Arrives once for a whole warp's plain stores.
+  __device__ void commit_stores(Turn turn) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) Barrier::arrive(full + turn.slot);
+  }
+
+  // As in CUTLASS's own main loop on cp.async, no proxy fence comes between this and a wgmma. One
+  // would wait for all of the thread's loads and stores in global memory.
+  __device__ Slot& await_full(Turn turn) {
     Barrier::wait(full + turn.slot, turn.phase);
-    cutlass::arch::fence_view_async_shared();
-    return stages[turn.slot];
+    return slots[turn.slot];
   }
 
   __device__ void release(int slot) {
     if (threadIdx.x % 32 == 0) Barrier::arrive(empty + slot);
   }
+
+  __device__ void await_release(Turn turn) { Barrier::wait(empty + turn.slot, turn.phase); }
 };
 
 // The same in every lane, in a way that the compiler can see.
@@ -90,9 +110,9 @@ __device__ void wgmma(const A (&a)[Count], uint64_t b, float (&sums)[Sums], bool
   wgmma<Op>(a, b, sums, add, std::make_index_sequence<Count>(), std::make_index_sequence<Sums>());
 }
 
-// Keeps the compiler from moving uses of the sums across a wgmma's start or end.
-template <int Slabs, int Sums>
-__device__ void pin(float (&sums)[Slabs][Sums]) {
+// Keeps the compiler from moving uses of these registers across a wgmma's start or end.
+template <class T, int Slabs, int Sums>
+__device__ void pin(T (&sums)[Slabs][Sums]) {
 #pragma unroll
   for (int i = 0; i < Slabs * Sums; ++i) cute::warpgroup_fence_operand(sums[i / Sums][i % Sums]);
 }

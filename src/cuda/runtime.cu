@@ -40,6 +40,8 @@ DeviceInfo device_info(Stream stream) {
   std::call_once(once[stream.device], [&] {
     check(cudaDeviceGetAttribute(&info.multiprocessors, cudaDevAttrMultiProcessorCount,
                                  stream.device));
+    check(cudaDeviceGetAttribute(&info.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+                                 stream.device));
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, probe));
     info.target = attributes.ptxVersion;

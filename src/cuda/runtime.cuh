@@ -11,6 +11,7 @@
 namespace sparseconv {
 
 constexpr int kBlock = 256;
+constexpr int kLeastSharedBytes = 100 << 10;  // of a multiprocessor, from Ampere on
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 inline void check(cudaError_t error) {
@@ -30,6 +31,7 @@ struct Launch {
   Stream stream;
   size_t shared_bytes = 0;
   bool overlaps = false;
+  int shared_in_all = 0;  // if set, a multiprocessor leaves the rest to its L1 cache
 
   // The kernel calls await_earlier_kernels() first, so it may start while they finish.
   Launch early() const { return {grid, block, stream, shared_bytes, true}; }
@@ -42,6 +44,8 @@ inline Launch for_each(int64_t count, Stream stream, int layers = 1) {
 
 __device__ inline int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// The next kernel may start once this has returned. Until it calls this in turn, it may read what
+// was written before this kernel, and nothing later.
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
@@ -54,9 +58,13 @@ template <auto Kernel, class... Args>
 void launch(const Launch& how, const Args&... args) {
   if (how.grid.x == 0 || how.grid.y == 0 || how.grid.z == 0) return;
   static std::atomic<bool> allowed[kMaxDevices];
-  if (how.shared_bytes > 48 << 10 && !allowed[how.stream.device]) {
+  if (how.shared_bytes && !allowed[how.stream.device]) {
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                int(how.shared_bytes)));
+    if (how.shared_in_all) {
+      const int percent = 100 * how.shared_in_all / device_info(how.stream).shared_bytes;
+      check(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent));
+    }
     allowed[how.stream.device] = true;
   }
   cudaLaunchAttribute overlap{};

@@ -14,12 +14,42 @@ struct Slice {
   int count, part, parts;
 };
 
+// The tiles of an [in, out] matrix that hold weights: with groups, a band along the diagonal.
+struct Band {
+  int tile_in, tile_out, group_in, group_out;
+  int down, across;  // tiles in the whole matrix
+  int tiles = 0;     // in a row of the band
+  int columns;       // that those cover
+
+  Band(int tile_in, int tile_out, Weights weight, int in, int out)
+      : tile_in(tile_in),
+        tile_out(tile_out),
+        group_in(weight.in),
+        group_out(weight.out),
+        down(ceil_div(in, tile_in)),
+        across(ceil_div(out, tile_out)) {
+    for (int row = 0; row < down * tile_in; row += tile_in) {
+      const int end = std::min(ceil_div(row + tile_in, group_in), weight.groups) * group_out;
+      tiles = std::max(tiles, ceil_div(end, tile_out) - start_of(row));
+    }
+    columns = std::min(tiles * tile_out, out);
+  }
+
+  __device__ int first_column(int row) const {
+    return min(start_of(row / tile_in * tile_in), across - tiles) * tile_out;
+  }
+
+ private:
+  SC_HOST_DEVICE int start_of(int row) const { return row / group_in * group_out / tile_out; }
+};
+
 struct GradientProblem {
   Matrix feats, grad;
+  Band band;
   Pairs pairs;
   int most_slices;
   int32_t* first_slices;  // [offsets + 1]
-  void* partials;         // [most_slices, feats.cols, grad.cols], of the accumulator's type
+  void* partials;         // [most_slices, feats.cols, band.columns], of the accumulator's type
 
   __device__ int slices() const { return first_slices[pairs.offsets]; }
 
@@ -34,9 +64,19 @@ struct GradientProblem {
             index - first_slices[k], first_slices[k + 1] - first_slices[k]};
   }
 
+  // The first input and output channel of a tile.
+  __device__ int2 corner(int tile) const {
+    const int row = tile / band.tiles * band.tile_in;
+    return {row, band.first_column(row) + tile % band.tiles * band.tile_out};
+  }
+
+  __device__ int pitch() const { return band.columns; }
+
+  // A slice's matrix, placed so that the band's part of the tiles at `row` has its own indices.
   template <class Sum>
-  __device__ Sum* partial(int index) const {
-    return static_cast<Sum*>(partials) + int64_t(index) * feats.cols * grad.cols;
+  __device__ Sum* partial(int index, int row) const {
+    return static_cast<Sum*>(partials) + int64_t(index) * feats.cols * pitch() -
+           band.first_column(row);
   }
 };
 
@@ -49,5 +89,7 @@ struct GradientKernel {
 
 // For fp16 and bf16.
 GradientKernel gradient_sm90(int in, int out);
+// For true fp32, from Ampere on.
+GradientKernel gradient_fp32();
 
 }  // namespace sparseconv

@@ -1,5 +1,6 @@
-// Rows are sorted by their neighbour masks, read as Gray codes with the rarest offsets in the top
-// bits. That about halves the empty rows that a tile multiplies.
+// Rows are sorted first by the rarest offset that they have. Then by the rest of their masks, read
+// as Gray codes whose top bits are the offsets that come most rarely with that one. On lidar, a
+// tile then multiplies under two rows for each useful one, where it would multiply three to eight.
 //
 // Sorting scatters rows that were near in memory, so it stays within segments whose features fit
 // in the L2 cache.
@@ -19,25 +20,27 @@ constexpr int kSegmentTiles = 1024, kSegmentRows = kSegmentTiles * kTileRows;
 constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits, kMostPasses = 3;
 constexpr int kRowsPerThread = 8, kBlockRows = kBlock * kRowsPerThread;
 constexpr int kSegmentBlocks = kSegmentRows / kBlockRows;
+constexpr int kPairsOfOffsets = kMaxSortedOffsets * kMaxSortedOffsets;
+constexpr int kGrayBits = kMostPasses * kDigitBits - 5;
 static_assert(kDigits == kBlock, "each thread looks after one digit");
 
 struct Work {
   int blocks, passes;
-  int32_t* frequencies;
+  int32_t* frequencies;   // [32, 32]: how many rows have both offsets
   int32_t* digit_counts;  // [passes, blocks, kDigits]; zeroed together with the frequencies
   uint32_t *masks, *tile_masks;
   uint2* entries[2];  // a key and its row; passes go back and forth between the two
 
   Work(Arena& arena, Links links)
       : blocks(ceil_div(links.rows.capacity, kBlockRows)),
-        passes(std::min(ceil_div(links.offsets, kDigitBits), kMostPasses)),
+        passes(links.offsets <= kDigitBits ? 1 : kMostPasses),
         frequencies(arena.take<int32_t>(counters())),
-        digit_counts(frequencies + kMaxSortedOffsets),
+        digit_counts(frequencies + kPairsOfOffsets),
         masks(arena.take<uint32_t>(links.rows.capacity)),
         tile_masks(arena.take<uint32_t>(ceil_div(links.rows.capacity, kTileRows))),
         entries{arena.take<uint2>(links.rows.capacity), arena.take<uint2>(links.rows.capacity)} {}
 
-  size_t counters() const { return kMaxSortedOffsets + size_t(passes) * blocks * kDigits; }
+  size_t counters() const { return kPairsOfOffsets + size_t(passes) * blocks * kDigits; }
 
   __device__ uint2* input_of(int pass) const { return pass % 2 ? entries[1] : entries[0]; }
 
@@ -57,11 +60,13 @@ struct Work {
   }
 };
 
-__global__ void make_masks(Links links, Work work) {
-  __shared__ int frequencies[kMaxSortedOffsets];
-  const int row = thread_index(), lane = threadIdx.x % 32;
-  if (threadIdx.x < kMaxSortedOffsets) frequencies[threadIdx.x] = 0;
-  __syncthreads();
+// Blocks are large, since each adds to all the frequencies, and then has to rank them.
+constexpr int kWideBlock = 1024;
+static_assert(kWideBlock == kPairsOfOffsets);
+
+__global__ void __launch_bounds__(kWideBlock) make_masks(Links links, Work work) {
+  __shared__ uint32_t having[32][32 + 1];  // by warp and offset, the lanes whose rows have it
+  const int row = thread_index(), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   uint32_t mask = 0;
   if (row < links.rows.size()) {
 #pragma unroll 9
@@ -70,31 +75,55 @@ __global__ void make_masks(Links links, Work work) {
     }
     work.masks[row] = mask;
   }
-  int own = 0;
+  uint32_t own = 0;
   for (int k = 0; k < links.offsets; ++k) {
-    const int present = __popc(__ballot_sync(kAllLanes, mask >> k & 1));
-    if (lane == k) own = present;
+    const uint32_t lanes = __ballot_sync(kAllLanes, mask >> k & 1);
+    if (lane == k) own = lanes;
   }
-  atomicAdd(frequencies + lane, own);
+  having[warp][lane] = own;
   __syncthreads();
-  if (threadIdx.x < links.offsets) atomicAdd(work.frequencies + lane, frequencies[lane]);
+  int both = 0;
+#pragma unroll
+  for (int other = 0; other < 32; ++other)
+    both += __popc(having[other][warp] & having[other][lane]);
+  if (both) atomicAdd(work.frequencies + threadIdx.x, both);
 }
 
-__global__ void make_keys(Links links, Work work) {
-  __shared__ int by_rarity[kMaxSortedOffsets];
-  if (const int k = threadIdx.x; k < links.offsets) {
-    int rank = 0;
-    for (int other = 0; other < links.offsets; ++other) {
-      rank += work.frequencies[other] < work.frequencies[k] + (other < k);
-    }
-    by_rarity[rank] = k;
+// The place of this lane's value among the warp's, from the least. Earlier lanes win ties.
+__device__ int rank_in_warp(int value) {
+  int rank = 0;
+#pragma unroll
+  for (int other = 0; other < 32; ++other) {
+    const int theirs = __shfl_sync(kAllLanes, value, other);
+    rank += theirs < value || (theirs == value && other < threadIdx.x % 32);
   }
-  __syncthreads();
-  const int row = thread_index(), bits = min(links.offsets, work.passes * kDigitBits);
-  const bool real = row < links.rows.size();
+  return rank;
+}
+
+__global__ void __launch_bounds__(kWideBlock) make_keys(Links links, Work work) {
+  // By an offset's rarity, the commoner ones in the order in which they come with it.
+  __shared__ uint8_t by_rarity[32], beside[32][32 + 4];
+  const int row = thread_index(), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const bool real = row < links.rows.size(), is_offset = lane < links.offsets;
   const uint32_t mask = real ? work.masks[row] : 0;
+  const int with_warp = work.frequencies[threadIdx.x];
+  const int rarity = rank_in_warp(is_offset ? work.frequencies[33 * lane] : INT32_MAX);
+  const int first = __shfl_sync(kAllLanes, rarity, warp);
+  beside[first][rank_in_warp(is_offset && rarity > first ? with_warp : INT32_MAX)] = lane;
+  if (warp == 0) by_rarity[rarity] = lane;
+  __syncthreads();
+
   uint32_t key = 0;
-  for (int rank = 0; rank < bits; ++rank) key = key << 1 | ((key ^ mask >> by_rarity[rank]) & 1);
+  const auto append = [&](int k) { key = key << 1 | ((key ^ mask >> k) & 1); };
+  if (work.passes == 1) {  // one digit holds the whole mask
+    for (int rank = 0; rank < links.offsets; ++rank) append(by_rarity[rank]);
+  } else {
+    for (int rank = links.offsets - 1; rank >= 0; --rank)
+      key = mask >> by_rarity[rank] & 1 ? rank : key;
+    const uint8_t* others = beside[key];
+#pragma unroll
+    for (int rank = 0; rank < kGrayBits; ++rank) append(others[rank]);
+  }
   work.put(0, real, row, {key, uint32_t(row)});
 }
 
@@ -186,8 +215,9 @@ void sort_tiles(Links links, Bytes buffer, Context& context) {
   const Stream stream = context.stream;
   const int capacity = links.rows.capacity;
   fill_bytes(work.frequencies, 0, work.counters() * sizeof(int32_t), stream);
-  launch<make_masks>(for_each(capacity, stream), links, work);
-  launch<make_keys>(for_each(capacity, stream), links, work);
+  const Launch rows{ceil_div(capacity, kWideBlock), kWideBlock, stream};
+  launch<make_masks>(rows, links, work);
+  launch<make_keys>(rows, links, work);
   for (int pass = 0; pass < work.passes; ++pass) {
     launch<sort_pass>({work.blocks, kBlock, stream}, links.rows, work, pass);
   }

@@ -28,7 +28,12 @@ struct Shape {
   struct Stage {
     Panel feats[Groups], grad[Width / kPanel];
   };
-  using Pipeline = Ring<Stage, Stages, Sources[4]>;
+  using Pipeline = Ring<Stage, Stages>;
+
+  struct Shared {
+    Pipeline ring;
+    alignas(16) Sources sources[4];
+  };
 };
 
 // A thread copies one chunk of four rows, which share a swizzle. Channels past the last are left
@@ -52,12 +57,13 @@ __device__ void copy_rows(Matrix from, int first_channel, int4 rows, Panel (&pan
 
 template <class S>
 __device__ void gather(const GradientProblem& p, Slice slice, int2 corner,
-                       typename S::Pipeline& ring) {
+                       typename S::Shared& shared) {
+  auto& ring = shared.ring;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int steps = ceil_div(ceil_div(slice.count, Pairs::kStep) - slice.part, slice.parts);
   const int32_t* list = lane < 16 ? slice.inputs : slice.outputs;
   int64_t pair = slice.part * Pairs::kStep + warp * 16 + lane % 16;
-  Sources& sources = ring.extra[warp];
+  Sources& sources = shared.sources[warp];
   typename S::Pipeline::Turn turn;
   for (int step = -kAhead; step < steps; ++step) {
     __syncwarp();
@@ -74,8 +80,7 @@ __device__ void gather(const GradientProblem& p, Slice slice, int2 corner,
     ring.commit_copies(turn);
     turn.advance();
   }
-  cutlass::arch::cp_async_fence();
-  cutlass::arch::cp_async_wait<0>();
+  await_all_copies();
 }
 
 template <class T, class S>
@@ -109,12 +114,13 @@ __device__ void multiply(const GradientProblem& p, Slice slice, int2 corner,
   cute::warpgroup_wait<0>();
   pin(sums);
 
+  float* partial = p.partial<float>(blockIdx.y, corner.x);
   const int first_in = corner.x + kPanel * group + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
   for (int i = 0; i < S::kWidth / 4; ++i) {
     const int in = first_in + i % 2 * 8, out = corner.y + i / 2 * 8 + threadIdx.x % 4 * 2;
     if (in >= p.feats.cols || out >= p.grad.cols) continue;
-    float* place = p.partial<float>(blockIdx.y) + int64_t(in) * p.grad.cols + out;
+    float* place = partial + int64_t(in) * p.pitch() + out;
     *reinterpret_cast<float2*>(place) = {sums[0][2 * i], sums[0][2 * i + 1]};
   }
 }
@@ -122,23 +128,24 @@ __device__ void multiply(const GradientProblem& p, Slice slice, int2 corner,
 template <class T, class S>
 __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
     slice_sm90(const __grid_constant__ GradientProblem p) {
-  auto& ring = S::Pipeline::create(kWarpgroup, 4 * S::kGroups);
+  auto& shared = shared_memory<typename S::Shared>();
+  shared.ring.initialise(kWarpgroup, 4 * S::kGroups);
+  publish_barriers();
   await_earlier_kernels();
   if (blockIdx.y >= p.slices()) return;
   const Slice slice = p.slice(blockIdx.y);
-  const int across = ceil_div(p.grad.cols, S::kWidth), tile = blockIdx.x;
-  const int2 corner{tile / across * kPanel * S::kGroups, tile % across * S::kWidth};
+  const int2 corner = p.corner(blockIdx.x);
   if (const int group = warpgroup_index(); group == 0) {
-    gather<S>(p, slice, corner, ring);
+    gather<S>(p, slice, corner, shared);
   } else {
-    multiply<T, S>(p, slice, corner, ring, group - 1);
+    multiply<T, S>(p, slice, corner, shared.ring, group - 1);
   }
 }
 
 template <class S>
 GradientKernel kernel() {
   const auto start = [](const GradientProblem& p, dim3 grid, Stream stream) {
-    const Launch blocks = Launch{grid, S::kThreads, stream, sizeof(typename S::Pipeline)}.early();
+    const Launch blocks = Launch{grid, S::kThreads, stream, sizeof(typename S::Shared)}.early();
     if (p.feats.dtype == DType::kFloat16) {
       launch<slice_sm90<cutlass::half_t, S>>(blocks, p);
     } else {

@@ -30,7 +30,7 @@ class Builder {
   int view(int map, View view);
   int offsets(const std::vector<int64_t>& offsets);
 
-  // A map and all that derives from it are made in one lane.
+  // The maps onto one grid, and all that derives from them, are made in one lane.
   Lane lane_of(int table);
 
   void lower(const Step& step);
@@ -58,6 +58,7 @@ void lower_transpose(Builder&, const Step&);
 void lower_convolve(Builder&, const Step&);
 void lower_weight_gradient(Builder&, const Step&);
 void lower_norm(Builder&, const Step&);
+void lower_norm_again(Builder&, const Step&);
 void lower_norm_backward(Builder&, const Step&);
 void lower_sum_rows(Builder&, const Step&);
 void lower_activate(Builder&, const Step&);

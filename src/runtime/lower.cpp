@@ -12,6 +12,7 @@ const std::map<std::string, void (*)(Builder&, const Step&)> kOperations = {
     {"convolve", lower_convolve},
     {"weight_gradient", lower_weight_gradient},
     {"norm", lower_norm},
+    {"norm_again", lower_norm_again},
     {"norm_backward", lower_norm_backward},
     {"sum_rows", lower_sum_rows},
     {"activate", lower_activate},
@@ -107,7 +108,7 @@ int Builder::offsets(const std::vector<int64_t>& values) {
 
 Lane Builder::lane_of(int table) {
   const Lane next = Lane(kMaps + lanes_.size() % (kLastMaps + 1 - kMaps));
-  return lanes_.try_emplace(table, next).first->second;
+  return lanes_.try_emplace(type(table).grid, next).first->second;
 }
 
 void Builder::lower(const Step& step) {
@@ -141,10 +142,14 @@ void lower(Plan& plan, Stream stream) {
         steps.push_back(&step);
       }
     }
-    // The host stops at once if a grid does not fit. A GPU makes each beside the layers before it.
-    if (builder.stage == 0 && kOnHost) report_grids(builder);
+    if (builder.stage == 0) report_grids(builder);  // the host stops at once if one does not fit
     for (const Step* step : steps) builder.lower(*step);
-    if (builder.stage == 0 && !kOnHost) report_grids(builder);
+    // A convolution fills a GPU, and small kernels would get a turn only between two of them. So
+    // the forward pass begins with all its maps, side by side.
+    if (builder.stage == 0) {
+      std::stable_partition(plan.tasks.begin(), plan.tasks.end(),
+                            [](const Task& task) { return is_geometry(task.lane); });
+    }
     ++builder.stage;
   }
 }

@@ -113,6 +113,14 @@ void lower_norm(Builder& builder, const Step& step) {
   });
 }
 
+void lower_norm_again(Builder& builder, const Step& step) {
+  const auto in = exactly<3>(step.inputs);  // the features, a residual and the statistics
+  builder.add(kMain, [=, &step](Frame& f, Context& context) {
+    batch_norm(f.matrix(in[0]), {}, Source::kGiven, {}, f.floats(in[1]), step.number("relu"),
+               f.floats(step.outputs[0]), f.floats(in[2]), context);
+  });
+}
+
 void lower_norm_backward(Builder& builder, const Step& step) {
   const auto in = exactly<4>(step.inputs), out = exactly<4>(step.outputs);
   builder.add(kMain, [=, &step](Frame& f, Context& context) {

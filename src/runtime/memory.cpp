@@ -1,14 +1,16 @@
 // Places buffers by their lifetimes, and finds what each task must wait for in other lanes.
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "runtime/plan.h"
 
 namespace sparseconv::runtime {
 namespace {
 
-// The main lane may be this many tasks past a trailing one before it needs that one's memory.
-constexpr int kTrailingLead = 8;
+// The main lane may be this many tasks past a trailing one before it needs that one's memory, and
+// the other lanes so many ahead of it.
+constexpr int kTrailingLead = 6, kLead = 48;
 
 // The first and last task during which a buffer must keep its contents.
 struct Lifetime {
@@ -25,9 +27,10 @@ std::vector<Lifetime> lifetimes(const Plan& plan) {
   for (int stage = 0, begin = 0, end = 0; stage < int(plan.program.stages.size()); ++stage) {
     for (begin = end; end < count && plan.tasks[end].stage == stage; ++end) {
       const Lane lane = plan.tasks[end].lane;
-      const bool runs_ahead = lane != kMain && lane != kTrailing;
+      int first = lane == kMain || lane == kTrailing ? end : std::max(begin, end - kLead);
+      if (stage == 0 && is_geometry(lane)) first = begin;
       for (const int buffer : plan.tasks[end].buffers)
-        lives[buffer].cover(runs_ahead ? begin : end, end + (lane == kTrailing) * kTrailingLead);
+        lives[buffer].cover(first, end + (lane == kTrailing) * kTrailingLead);
     }
     const Stage& ends = plan.program.stages[stage];
     for (const int value : ends.inputs) lives[value].cover(begin, stage ? begin : count);
@@ -78,6 +81,7 @@ void order_lanes(Plan& plan) {
   ByLane none;
   none.fill(kAbsent);
   constexpr int kCaller = -2;
+  bool has_begun = false;
   std::vector<int> writers(plan.buffers.size(), kAbsent);
   std::vector<ByLane> last_users(plan.buffers.size(), none);
   std::vector<ByLane> awaited(kLanes, none);
@@ -93,6 +97,11 @@ void order_lanes(Plan& plan) {
       int& latest = needed[plan.tasks[earlier].lane];
       latest = std::max(latest, earlier);
     };
+    if (task.lane == kMain && !std::exchange(has_begun, true)) {  // the first waits for all maps
+      for (int earlier = 0; earlier < index; ++earlier) {
+        if (plan.tasks[earlier].run) need(earlier);
+      }
+    }
     for (const int buffer : task.buffers) {
       if (plan.buffers[buffer].home != Home::kArena) continue;
       if (writers[buffer] == kAbsent) {

@@ -12,7 +12,9 @@ namespace sparseconv::runtime {
 
 // Grids, maps and packed weights depend on no features, so their lanes run ahead of the main one.
 // Nothing waits for a weight gradient, so that lane trails it.
-enum Lane { kMain, kGrids, kMaps, kLastMaps = kMaps + 2, kPacking, kTrailing, kLanes };
+enum Lane { kMain, kGrids, kMaps, kLastMaps = kMaps + 4, kPacking, kTrailing, kLanes };
+
+constexpr bool is_geometry(Lane lane) { return lane >= kGrids && lane <= kLastMaps; }
 
 // The constants outlive a run. The arena's contents need not, so plans can share one. While the
 // constants are being filled, all of the arena is scratch memory.

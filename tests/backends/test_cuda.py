@@ -1,12 +1,33 @@
 """The CUDA kernels at sizes that fill the card, against the portable back end in fp64."""
 
+import copy
+import random
+
 import pytest
 import torch
 
 import sparseconv as sc
 from sparseconv import backends
 
-from support import PRECISIONS, assert_near, cloud, cuda_target, leaf, tf32, with_gradients
+from support import PRECISIONS, assert_near, cloud, cuda_target, leaf, tf32
+
+
+def results(layer, x, **options):
+    """The output, and the gradients of the features and the weight."""
+    x = leaf(sc.SparseTensor(x.features, x.coords))
+    with sc.options(**options):
+        out = layer(x).features
+        upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+        if layer.bias is not None:  # tried in every type, so one that each of them holds
+            upstream = (8 * upstream).round() / 8
+        return [out, *torch.autograd.grad(out, [x.features, layer.weight], upstream.to(out))]
+
+
+def assert_exact(layer, x, precision):
+    layer, x = layer.to(x.device, precision.dtype), x.to(precision.dtype)
+    got, want = results(layer, x), results(layer.double(), x.to(torch.float64), backend="portable")
+    for pair in zip(got, want, strict=True):
+        assert_near(*pair, precision.tolerance)
 
 
 @pytest.mark.parametrize(
@@ -25,14 +46,61 @@ from support import PRECISIONS, assert_near, cloud, cuda_target, leaf, tf32, wit
     ],
 )
 def test_large_layers(gpu, precision, rows, channels, size, stride):
-    layer = sc.nn.Conv3d(*channels, size, stride).to(gpu, precision.dtype)
-    x = leaf(cloud(rows, channels[0], gpu, precision.dtype, extent=round((3 * rows) ** (1 / 3))))
-    got = with_gradients(layer(x).features, [x.features, layer.weight])
-    with sc.options(backend="portable"):
-        x, layer = leaf(sc.SparseTensor(x.features.double(), x.coords)), layer.double()
-        want = with_gradients(layer(x).features, [x.features, layer.weight])
-    for pair in zip(got, want, strict=True):
-        assert_near(*pair, precision.tolerance)
+    layer = sc.nn.Conv3d(*channels, size, stride)
+    assert_exact(
+        layer, cloud(rows, channels[0], gpu, extent=round((3 * rows) ** (1 / 3))), precision
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_shapes_and_groups(gpu, precision, seed):
+    rng = random.Random(seed)
+    for _ in range(4):
+        groups, rows = rng.choice([1, 2, 3, 4, 16, 40]), rng.choice([1, 70, 900, 20_000])
+        a, b = (groups * rng.randint(1, 300 // groups) for _ in range(2))
+        size, stride = rng.choice([(1, 1), (2, 2), (3, 1), (3, 1), (3, 2), ((1, 5, 7), 1)])
+        x = cloud(rows, a, gpu, extent=round((rng.choice([1, 9]) * rows) ** (1 / 3)) + 1)
+        assert_exact(sc.nn.Conv3d(a, b, size, stride, groups=groups), x, precision)
+
+
+def errors_in_fp32(layer, x):
+    exact = results(copy.deepcopy(layer).double(), x.to(torch.float64), backend="portable")
+    return [
+        [(got - want).norm() / want.norm() for got, want in zip(found, exact, strict=True)]
+        for found in (results(layer, x), results(layer, x, convolution="gather_gemm_scatter"))
+    ]
+
+
+@pytest.mark.parametrize("values", ["normal", "positive", "mixed"])
+@pytest.mark.parametrize(
+    ("rows", "extent", "channels"),
+    [(3000, 40, 3), (3000, 14, 32), (2000, 10, 512), (200_000, 50, 64)],
+)
+def test_fp32_on_tensor_cores_is_as_accurate_as_fma(gpu, values, rows, extent, channels):
+    layer = sc.nn.Conv3d(channels, channels, 3, bias=False).cuda()
+    x = cloud(rows, channels, gpu, extent=extent)
+    if values == "positive":  # where rounding toward zero would add up
+        x.features.abs_(), layer.weight.data.abs_()
+    if values == "mixed":
+        x.features.mul_(10 ** (8 * torch.rand_like(x.features) - 4))
+    for split, plain in zip(*errors_in_fp32(layer, x), strict=True):
+        assert split <= 2 * plain
+
+
+def test_infinities_and_nans_in_fp32(gpu):
+    layer, x = sc.nn.Conv3d(16, 8, 3, bias=False).cuda(), cloud(3000, 16, gpu, extent=20)
+    layer.weight.data[:, :, 0], layer.weight.data[:, :, 1] = 0, 1  # which have no lower parts
+    specials = [torch.inf, -torch.inf, torch.nan, torch.finfo().max]
+    x.features[torch.arange(0, 3000, 75), torch.arange(40) % 12] = x.features.new_tensor(
+        specials * 10
+    )
+    got, want = layer(x).features, results(layer, x, convolution="gather_gemm_scatter")[0]
+    assert want.isinf().any()
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+    x.features[x.features == torch.finfo().max] = 0
+    got, want = (results(layer, x, convolution=name)[2] for name in ("auto", "gather_gemm_scatter"))
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
 
 
 @tf32()
@@ -46,8 +114,8 @@ def test_tf32_is_rounded_not_cut(gpu):
 
 def test_what_a_card_cannot_do_is_refused(gpu):
     layer, x = sc.nn.Conv3d(8, 8, 3).cuda(), cloud(10, 8, gpu)
-    with sc.options(convolution="implicit_gemm"), pytest.raises(ValueError, match="float32"):
-        layer(x)
+    with sc.options(convolution="implicit_gemm"), pytest.raises(ValueError, match="float64"):
+        copy.deepcopy(layer).double()(x.to(torch.float64))
     with cuda_target(75), pytest.raises(TypeError, match="bfloat16 needs an Ampere"):
         layer.bfloat16()(x.to(torch.bfloat16))
     assert "cuSPARSE 1" in backends.describe()["cuda:0 back end"]

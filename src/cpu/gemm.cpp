@@ -1,7 +1,8 @@
 // Gives the CPU's convolution kernels their operands. They work in fp32 and fp64, so half types are
 // widened. Only an instruction set with dot products reads bfloat16 as it is.
 #include "common/convolution.h"
-#include "common/elementwise.h"
+#include "common/depthwise.h"
+#include "common/groups.h"
 #include "cpu/convolution.h"
 #include "cpu/instruction_sets.h"
 
@@ -28,15 +29,33 @@ Weights widened(Weights weight, DType wide, int multiple, Context& context) {
   return contiguous({copy.data, wide}, weight.offsets, in / pair, weight.out);
 }
 
+// Row k of `out` goes with row k of the table.
+void gradient_of_group(Matrix feats, Matrix grad, Map map, Weights out, Context& context) {
+  const Stream stream = context.stream;
+  const DType wide = accumulator(feats.dtype);
+  const DType dtype = bfloat16_channels(feats.dtype, stream) ? feats.dtype : wide;
+  feats = padded(feats, 1, dtype, context), grad = padded(grad, 1, dtype, context);
+  const bool is_direct = out.dtype == wide && out.out_stride == 1 && out.in_stride == out.out &&
+                         out.offset_stride == int64_t(out.in) * out.out;
+  const Rows rows{nullptr, out.offsets * out.in};
+  const Matrix sums =
+      is_direct ? Matrix{out, rows.capacity, out.out} : context.matrix(rows, out.out, wide);
+  const Bytes workspace =
+      context.bytes(cpu::weight_gradient_workspace_bytes(feats, grad, map.links, stream));
+  if (context.is_dry) return;
+  cpu::weight_gradient(feats, grad, map.links, sums, workspace, stream);
+  if (!is_direct) matrix_to_weights(sums, out, context);
+}
+
 }  // namespace
 
 size_t view_bytes(Links, View) { return 0; }
 void make_view(Links, View, Bytes, Context&) {}
 
-namespace ungrouped {
+namespace gemm {
 
 View view_for(const Convolution&, Settings) { return View::kNone; }
-View view_for_gradient(Weights) { return View::kNone; }
+bool takes_groups(const Convolution&, Settings) { return false; }
 bool reads_two_parts(const Convolution&, Settings) { return false; }
 
 void convolve(Convolution c, Packing packing, Context& context) {
@@ -61,22 +80,30 @@ void convolve(Convolution c, Packing packing, Context& context) {
   out.finish(context);
 }
 
+}  // namespace gemm
+
+View view_for_gradient(Weights) { return View::kNone; }
+
 void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context) {
-  const Stream stream = context.stream;
-  const DType wide = accumulator(feats.dtype);
-  const DType dtype = bfloat16_channels(feats.dtype, stream) ? feats.dtype : wide;
-  feats = padded(feats, 1, dtype, context), grad = padded(grad, 1, dtype, context);
-  const bool is_direct = out.dtype == wide && out.out_stride == 1 && out.in_stride == out.out &&
-                         out.offset_stride == int64_t(out.in) * out.out;
-  const Rows rows{nullptr, out.offsets * out.in};
-  const Matrix sums =
-      is_direct ? Matrix{out, rows.capacity, out.out} : context.matrix(rows, out.out, wide);
-  const Bytes workspace =
-      context.bytes(cpu::weight_gradient_workspace_bytes(feats, grad, map.links, stream));
-  if (context.is_dry) return;
-  cpu::weight_gradient(feats, grad, map.links, sums, workspace, stream);
-  if (!is_direct) matrix_to_weights(sums, out, context);
+  if (map.links.mirrored) out = out.mirrored();
+  if (out.groups == 1) return gradient_of_group(feats, grad, map, out, context);
+  if (is_channelwise(out)) {
+    const DType dtype = channelwise_type(feats.dtype);
+    feats = repeated(feats, out.out, dtype, context);
+    grad = repeated(grad, out.in, dtype, context);
+    const Matrix sums = context.matrix({nullptr, out.offsets}, feats.cols, accumulator(dtype));
+    const Bytes workspace = context.bytes(depthwise_gradient_bytes(map.links, sums));
+    if (context.is_dry) return;
+    depthwise_gradient(feats, grad, map.links, sums, workspace, context.stream);
+    const Weights target = by_channel(out);
+    return matrix_to_weights({sums, out.offsets * target.in, target.out}, target, context);
+  }
+  for (int group = 0; group < out.groups; ++group) {
+    const Arena::Scope scope(context);
+    const Matrix inputs = columns(feats, group * out.in, out.in, context);
+    const Matrix outputs = columns(grad, group * out.out, out.out, context);
+    gradient_of_group(inputs, outputs, map, out.group(group), context);
+  }
 }
 
-}  // namespace ungrouped
 }  // namespace sparseconv

@@ -2,7 +2,7 @@
 #include <string>
 
 #include "common/elementwise.h"
-#include "cuda/declarations.h"
+#include "cuda/packed.cuh"
 
 namespace sparseconv {
 namespace {
@@ -23,12 +23,11 @@ Matrix in_chunks(Matrix matrix, Context& context) {
 
 bool is_implicit(const Convolution& c, Settings settings) {
   const DType dtype = c.feats.dtype;
-  const bool possible =
-      settings.target >= 80 && (size_of(dtype) == 2 || (dtype == DType::kFloat32 && settings.tf32));
+  const bool possible = settings.target >= 80 && dtype != DType::kFloat64;
   if (settings.algorithm == Algorithm::kImplicitGemm && !possible) {
     constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64"};
     throw std::invalid_argument(
-        "the implicit GEMM needs float16, bfloat16 or TF32 on an Ampere or later GPU; got " +
+        "the implicit GEMM needs an Ampere or later GPU and no float64; got " +
         std::string(kNames[int(dtype)]) + " on sm_" + std::to_string(settings.target));
   }
   if (settings.algorithm != Algorithm::kAuto) return settings.algorithm == Algorithm::kImplicitGemm;
@@ -39,7 +38,7 @@ bool is_implicit(const Convolution& c, Settings settings) {
 void run_implicit(Convolution c, Packing packing, Context& context) {
   if (!packing.runs) return implicit_gemm(c, packing, context);
   const DType dtype = c.out.dtype;
-  c.feats = in_chunks(c.feats, context);
+  c.feats = padded(c.feats, channel_step(product_of(dtype, context.settings)), dtype, context);
   if (Floats& residual = c.epilogue.residual; residual.data)
     residual = padded({residual, c.out.rows, c.out.cols, c.out.count}, 8, dtype, context);
   const Result out(c.out, 8, dtype, context);
@@ -72,35 +71,42 @@ void make_view(Links links, View view, Bytes buffer, Context& context) {
   if (!context.is_dry) list_pairs(links, buffer, context.stream);
 }
 
-namespace ungrouped {
+namespace gemm {
 
 View view_for(const Convolution& c, Settings settings) {
   if (!is_implicit(c, settings)) return View::kPairs;
   const auto [offsets, rows] = std::pair(c.weight.offsets, c.map.links.rows.capacity);
   if (!rows || offsets == 1 || offsets > kMaxSortedOffsets) return View::kNone;
-  // Where each offset fills whole MMAs, skipping one changes no bit. Only then may the choice
-  // depend on the number of rows.
-  const bool optional = offsets <= 8 && c.weight.in * size_of(c.feats.dtype) % 32 == 0;
+  // Where each offset fills whole MMAs, or in true fp32 whole stages, skipping one changes no bit.
+  // Only then may the choice depend on the number of rows.
+  const int whole = product_of(c.feats.dtype, settings) == Product::kFloat32 ? 128 : 32;
+  const bool optional =
+      offsets <= 8 && c.weight.groups == 1 && c.weight.in * size_of(c.feats.dtype) % whole == 0;
   const bool pays = double(rows) * offsets * c.weight.in * c.weight.out >= kWorthSorting;
   return !optional || pays ? View::kTiles : View::kNone;
 }
 
 bool reads_two_parts(const Convolution& c, Settings settings) {
   const DType dtype = c.feats.dtype;
-  return is_implicit(c, settings) && suits(c.feats, chunk_of(dtype), dtype) &&
-         suits(c.more, chunk_of(dtype), dtype);
+  const int step = channel_step(product_of(dtype, settings));
+  return is_implicit(c, settings) && suits(c.feats, step, dtype) && suits(c.more, step, dtype);
 }
+
+bool takes_groups(const Convolution& c, Settings settings) { return is_implicit(c, settings); }
 
 void convolve(Convolution c, Packing packing, Context& context) {
   if (is_implicit(c, context.settings)) return run_implicit(c, packing, context);
   run_scattered(c, packing, context);
 }
 
+}  // namespace gemm
+
 View view_for_gradient(Weights out) {
   return out.offsets <= kMostListed ? View::kPairs : View::kNone;
 }
 
 void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context) {
+  if (map.links.mirrored) out = out.mirrored();
   feats = in_chunks(feats, context), grad = in_chunks(grad, context);
   if (out.offsets <= kMostListed)
     return multiply_pairs(feats, grad, map.links, map.pairs, out, context);
@@ -115,5 +121,4 @@ void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& c
   }
 }
 
-}  // namespace ungrouped
 }  // namespace sparseconv

@@ -1,0 +1,100 @@
+// From an implicit GEMM's sums in registers to rows of the result.
+#pragma once
+
+#include "cuda/implicit_gemm.cuh"
+
+namespace sparseconv {
+
+// Two adjacent values, as the bits that memory holds. The compiler would take apart an array of
+// halves as soon as it is loaded, and so wait for each load in turn.
+template <class T>
+__device__ float2 unpack_pair(const uint32_t* bits) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(*reinterpret_cast<const __half2*>(bits));
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return {__uint_as_float(bits[0] << 16), __uint_as_float(bits[0] & 0xFFFF0000)};
+  } else {
+    return {__uint_as_float(bits[0]), __uint_as_float(bits[1])};
+  }
+}
+
+template <class T>
+__device__ void pack_pair(float low, float high, uint32_t* bits) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits[0]) : "f"(high), "f"(low));
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits[0]) : "f"(high), "f"(low));
+  } else {
+    bits[0] = __float_as_uint(low), bits[1] = __float_as_uint(high);
+  }
+}
+
+// Unlike fmaxf, this passes NaN on.
+__device__ inline float at_least(float value, float floor) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(floor));
+  return value;
+}
+
+// The two output rows that a thread has in a warp's slab of 16.
+struct Slab {
+  int rows[2];
+
+  Slab() = default;
+
+  __device__ Slab(const ImplicitGemm& p, int first_place, int used_rows) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int place = first_place + 8 * half + threadIdx.x % 32 / 4;
+      rows[half] = p.tiles.rows ? __ldg(p.tiles.rows + place) : place < used_rows ? place : -1;
+    }
+  }
+
+  // `sums` holds four values for every eight columns, as both kinds of MMA leave them. `scales` and
+  // `shifts` begin at the output channel `channel` too.
+  template <class T, int Width>
+  __device__ void store(const ImplicitGemm& p, int channel, const float* scales,
+                        const float* shifts, const float* sums) const {
+    using Bits = Vector<uint32_t, 2 * sizeof(T)>;  // eight values
+    constexpr int kGroups = Width / 32;
+    constexpr int kBatch = sizeof(T) == 4 ? 1 : kGroups < 4 ? kGroups : 4;
+    const int own = threadIdx.x % 4 * 8, first = channel + own;
+    const int64_t starts[] = {int64_t(rows[0]) * p.out.cols + first,
+                              int64_t(rows[1]) * p.out.cols + first};
+    const auto inside = [&](int half, int group) {
+      return rows[half] >= 0 && first + 32 * group < p.out.cols;
+    };
+    const float floor = p.relu ? 0 : -INFINITY;
+#pragma unroll
+    for (int batch = 0; batch < kGroups; batch += kBatch) {
+      Bits residual[kBatch][2] = {};  // loaded together, to wait for memory once
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        if (!p.residual || !inside(i % 2, batch + i / 2)) continue;
+        const T* row = static_cast<const T*>(p.residual) + starts[i % 2];
+        residual[i / 2][i % 2] = Bits::load(row + 32 * (batch + i / 2), 0);
+      }
+#pragma unroll
+      for (int group = batch; group < batch + kBatch; ++group) {
+        const auto scale = Vector<float, 8>::load(scales + own, 32 * group);
+        const auto shift = Vector<float, 8>::load(shifts + own, 32 * group);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Bits bits = residual[group - batch][half];
+#pragma unroll
+          for (int i = 0; i < 8; i += 2) {
+            uint32_t* pair = bits.at + i * sizeof(T) / 4;
+            const float* sum = sums + 16 * group + 2 * i + 2 * half;
+            const float2 added = unpack_pair<T>(pair);
+            pack_pair<T>(at_least(fmaf(sum[0], scale.at[i], shift.at[i]) + added.x, floor),
+                         at_least(fmaf(sum[1], scale.at[i + 1], shift.at[i + 1]) + added.y, floor),
+                         pair);
+          }
+          T* row = static_cast<T*>(p.out.data) + starts[half];
+          if (inside(half, group)) bits.store(row + 32 * group, 0);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace sparseconv
