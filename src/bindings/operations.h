@@ -60,6 +60,13 @@ inline void tracked_batch_norm(Matrix feats, Norm norm, int source, Ptr<int64_t>
   batch_norm(feats, norm, Source(source), tracking, residual, relu, out, statistics, context);
 }
 
+inline void norm_backward(Matrix feats, Floats out, Floats statistics, Floats grad, bool relu,
+                          bool is_fixed, Floats for_feats, Floats for_weight, Floats for_bias,
+                          Floats for_residual, Context& context) {
+  batch_norm_backward(feats, out, statistics, grad, relu, is_fixed, for_feats, for_weight, for_bias,
+                      for_residual, context);
+}
+
 template <class... Extra>
 void define_operations(py::module_& module, const Extra&... extra) {
   py::class_<Settings>(module, "Settings", py::module_local())
@@ -75,7 +82,7 @@ void define_operations(py::module_& module, const Extra&... extra) {
                            std::optional<double>, Floats, bool, Floats, Floats>,
              extra...);
   module.def("batch_norm_backward",
-             &with_context<batch_norm_backward, Matrix, Floats, Floats, Floats, bool, bool, Floats,
+             &with_context<norm_backward, Matrix, Floats, Floats, Floats, bool, bool, Floats,
                            Floats, Floats, Floats>,
              extra...);
 }

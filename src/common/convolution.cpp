@@ -65,10 +65,23 @@ void convolve_groups(const Convolution& c, Packing packing, Context& context) {
   }
 }
 
+// Tensor cores outrun the kernel for single channels, though most of their weights are then zeros,
+// as long as they skip most absent neighbours.
+bool goes_by_channel(const Convolution& c, Settings settings) {
+  return is_channelwise(c.weight) &&
+         !(size_of(c.feats.dtype) == 2 && gemm::takes_groups(c, settings) &&
+           gemm::view_for(c, settings) == View::kTiles);
+}
+
 }  // namespace
 
 View view_for(const Convolution& convolution, Settings settings) {
-  return is_channelwise(convolution.weight) ? View::kNone : gemm::view_for(convolution, settings);
+  return goes_by_channel(convolution, settings) ? View::kNone
+                                                : gemm::view_for(convolution, settings);
+}
+
+size_t partials_bytes(const Convolution& convolution, Settings settings) {
+  return goes_by_channel(convolution, settings) ? 0 : gemm::partials_bytes(convolution, settings);
 }
 
 void convolve(Convolution c, Packing packing, Context& context) {
@@ -79,7 +92,7 @@ void convolve(Convolution c, Packing packing, Context& context) {
     copy_columns(c.more, 0, both, c.feats.cols, c.more.cols, context);
     c.feats = both, c.more = {};
   }
-  if (is_channelwise(c.weight)) return convolve_channels(c, packing, context);
+  if (goes_by_channel(c, context.settings)) return convolve_channels(c, packing, context);
   if (is_whole || gemm::takes_groups(c, context.settings))
     return gemm::convolve(c, packing, context);
   convolve_groups(c, packing, context);

@@ -17,12 +17,21 @@ struct Map {
   Bytes& operator[](View view) { return view == View::kTiles ? tiles : pairs; }
 };
 
+// What an epilogue needs to take the sums of a batch norm that reads its result. If that result is
+// the gradient of the norm's output, it is also taken back through the norm's ReLU.
+struct NormSums {
+  Bytes partials;                 // without them, it takes none
+  Floats feats, out, statistics;  // for a gradient, as in `batch_norm_backward`
+  bool relu = false;
+};
+
 struct Convolution {
   Matrix feats, more;  // side by side they are the input; `more` may have no columns
   Weights weight;
   Map map;
   Epilogue epilogue;
   Matrix out;
+  NormSums sums;
 };
 
 // Kernels read the weights, bias and norm in a packed form, which a call takes from `memory`.
@@ -33,6 +42,7 @@ struct Packing {
 };
 
 View view_for(const Convolution& convolution, Settings settings);
+size_t partials_bytes(const Convolution& convolution, Settings settings);  // zero if it takes none
 void convolve(Convolution convolution, Packing packing, Context& context);
 
 // Each of cpu/ and cuda/ implements the rest.
@@ -48,6 +58,7 @@ void make_view(Links links, View view, Bytes buffer, Context& context);
 namespace gemm {
 
 View view_for(const Convolution& convolution, Settings settings);
+size_t partials_bytes(const Convolution& convolution, Settings settings);
 bool reads_two_parts(const Convolution& convolution, Settings settings);
 bool takes_groups(const Convolution& convolution, Settings settings);
 void convolve(Convolution convolution, Packing packing, Context& context);

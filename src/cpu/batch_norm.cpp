@@ -153,7 +153,7 @@ void write_normalised(Matrix feats, Statistics<T> found, const T* added, bool re
 }  // namespace
 
 void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Floats residual,
-                bool relu, Floats out, Floats statistics, Context& context) {
+                bool relu, Floats out, Floats statistics, Context& context, Bytes) {
   const Matrix x = wide_input(feats, feats, context), added = wide_input(residual, feats, context);
   const DType wide = accumulator(feats.dtype);
   const Result y({out, feats.rows, feats.cols}, 1, wide, context);
@@ -175,7 +175,7 @@ void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Float
 
 void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats grad, bool relu,
                          bool is_fixed, Floats for_feats, Floats for_weight, Floats for_bias,
-                         Floats for_residual, Context& context) {
+                         Floats for_residual, Context& context, Bytes) {
   const DType wide = accumulator(feats.dtype);
   const Matrix values{wide_input(feats, feats, context), feats.rows, feats.cols};
   const Matrix outs = wide_input(out, feats, context), grads = wide_input(grad, feats, context);

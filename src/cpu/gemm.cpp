@@ -55,6 +55,7 @@ void make_view(Links, View, Bytes, Context&) {}
 namespace gemm {
 
 View view_for(const Convolution&, Settings) { return View::kNone; }
+size_t partials_bytes(const Convolution&, Settings) { return 0; }
 bool takes_groups(const Convolution&, Settings) { return false; }
 bool reads_two_parts(const Convolution&, Settings) { return false; }
 

@@ -26,11 +26,8 @@ __device__ inline void copy_chunk(uint32_t target, const std::byte* start, int r
       : "r"(target), "l"(start), "r"(row), "r"(pitch));
 }
 
-__device__ inline void copy_vector(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               :
-               : "r"(cute::cast_smem_ptr_to_uint(target)), "l"(source)
-               : "memory");
+__device__ inline void copy_vector(uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
 // Copies a row number if it is `present`, and otherwise writes -1.

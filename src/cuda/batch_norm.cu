@@ -1,30 +1,44 @@
 // Batch norm, fused with a residual and a ReLU.
 //
 // Each direction reads the features twice: once for two sums a channel, and once to write its
-// results. Partial sums are added in a fixed order. Blocks that a capacity has beyond the rows in
-// use add zeros, and so change no bit.
+// results. A convolution's epilogue may have taken the sums already. Partial sums are added in a
+// fixed order. Blocks that a capacity has beyond the rows in use add zeros, and so change no bit.
 #include <algorithm>
 
 #include "common/batch_norm.h"
 #include "common/elementwise.h"
 #include "common/numbers.h"
-#include "cuda/runtime.cuh"
+#include "cuda/partials.cuh"
 
 namespace sparseconv {
 namespace {
 
-constexpr int kMostBlocks = 512, kUnroll = 4;
+constexpr int kMostBlocks = 512, kFinishingBlock = 1024, kUnroll = 4;
 
-struct Partials {
-  float2* sums;  // [C, blocks]
-  Partials(Arena& arena, Matrix feats) : sums(arena.take<float2>(kMostBlocks * feats.cols)) {}
-};
+// Values that this pass is the last to need, which should not crowd its results out of the L2
+// cache.
+template <class Values>
+__device__ Values load_last(const void* base, int64_t i) {
+  if constexpr (sizeof(Values) == sizeof(uint4)) {
+    const auto* first = static_cast<const std::byte*>(base) + i * sizeof(Values::at[0]);
+    const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(first));
+    Values values;
+    memcpy(&values, &bits, sizeof(bits));
+    return values;
+  } else {
+    return Values::load(base, i);
+  }
+}
+
+// A pass that sums deals the rows out to its blocks in turn. One that writes gives each a run of
+// them, and begins with the last, which the kernel before it has left in the L2 cache.
+enum Pass { kSums, kWrites };
 
 // A thread keeps to V adjacent channels, so what it knows of them stays in registers.
 template <int V>
 struct Walk {
   int across, down, channel;
-  int64_t row, rows;
+  int64_t row, rows, end, step;
 
   SC_HOST_DEVICE static int threads_across(int cols) {
     return cols / V < kBlock ? cols / V : kBlock;
@@ -37,13 +51,19 @@ struct Walk {
     return Launch{grid, kBlock, stream}.early();
   }
 
-  __device__ explicit Walk(Matrix m)
+  __device__ Walk(Matrix m, Pass pass)
       : across(threads_across(m.cols)),
         down(kBlock / across),
-        channel((blockIdx.y * across + threadIdx.x % across) * V),
-        row(blockIdx.x * down * kUnroll + threadIdx.x / across) {
+        channel((blockIdx.y * across + threadIdx.x % across) * V) {
     await_earlier_kernels();
-    rows = m.used().size();
+    end = rows = m.used().size(), step = down * kUnroll;
+    if (pass == kSums) {
+      row = blockIdx.x * step, step *= gridDim.x;
+    } else {
+      const int64_t run = ceil_div(uint32_t(rows), uint32_t(gridDim.x * step)) * step;
+      row = (gridDim.x - 1 - blockIdx.x) * run, end = min(row + run, rows);
+    }
+    row += threadIdx.x / across;
     if (channel >= m.cols || threadIdx.x >= across * down) channel = 0, row = rows;
   }
 
@@ -54,7 +74,7 @@ struct Walk {
   // Calls use(load(index), index) for each of the thread's rows, with several loads in flight.
   template <class Load, class Use>
   __device__ void over_rows(Matrix m, Load load, Use use) const {
-    for (int64_t first = row; first < rows; first += gridDim.x * down * kUnroll) {
+    for (int64_t first = row; first < end; first += step) {
       const auto index = [&](int i) { return (first + i * down) * m.cols + channel; };
       decltype(load(0)) loaded[kUnroll];
 #pragma unroll
@@ -68,8 +88,8 @@ struct Walk {
     }
   }
 
-  // Writes the block's sums to partials[blockIdx.x].
-  __device__ void reduce(const float2 (&sums)[V], Matrix m, float2* partials) const {
+  // The block's rows are one part.
+  __device__ void reduce(const float2 (&sums)[V], Matrix m, Partials partials) const {
     __shared__ float2 shared[kBlock * V];
 #pragma unroll
     for (int i = 0; i < V; ++i) shared[threadIdx.x * V + i] = sums[i];
@@ -80,35 +100,101 @@ struct Walk {
         total.x += shared[i * across * V + own].x, total.y += shared[i * across * V + own].y;
       }
       const int col = blockIdx.y * across * V + own;
-      if (col < m.cols) partials[int64_t(col) * gridDim.x + blockIdx.x] = total;
+      if (col < m.cols) partials.at(col, blockIdx.x) = total;
     }
   }
 };
 
-// A warp adds up one channel's partial sums. True in the lane that should go on.
-__device__ bool total_of(const float2* partials, int blocks, int cols, int& channel, double2& sum) {
-  await_earlier_kernels();
-  channel = thread_index() / 32, sum = {};
-  if (channel >= cols) return false;
-#pragma unroll 8
-  for (int block = threadIdx.x % 32; block < blocks; block += 32) {
-    const float2 partial = partials[int64_t(channel) * blocks + block];
-    sum.x += partial.x, sum.y += partial.y;
+// As accurate as a double, which most cards are slow to add.
+struct CompensatedSum {
+  float sum = 0, error = 0;
+
+  __device__ void add(float term) {
+    const float next = __fadd_rn(sum, term), taken = next - sum;
+    error += (sum - (next - taken)) + (term - taken), sum = next;
   }
-  for (int distance = 16; distance > 0; distance /= 2) {
-    sum.x += __shfl_xor_sync(kAllLanes, sum.x, distance);
-    sum.y += __shfl_xor_sync(kAllLanes, sum.y, distance);
-  }
-  return threadIdx.x % 32 == 0;
+
+  __device__ double value() const { return isfinite(sum) ? double(sum) + error : sum; }
+};
+
+__device__ int channel_of_totals() {
+  return blockIdx.x * Partials::kChannels + threadIdx.x % Partials::kChannels;
 }
 
-Launch warp_per_channel(Matrix m, Stream stream) { return for_each(32 * m.cols, stream).early(); }
+// A block adds up term(sums, rows) over the parts of its channels. True in one thread for each.
+template <class Term>
+__device__ bool add_up(Partials partials, Matrix m, double2& total, Term term) {
+  constexpr int kAtOnce = kFinishingBlock / Partials::kChannels, kLoads = 8;
+  const int channel = channel_of_totals();
+  const int parts = partials.rows ? Partials::parts_of_tiles(m.used().size()) : partials.parts;
+  CompensatedSum x, y;
+  for (int first = threadIdx.x / Partials::kChannels; first < parts; first += kLoads * kAtOnce) {
+    float2 sums[kLoads];
+    int rows[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int part = min(first + i * kAtOnce, parts - 1);
+      sums[i] = partials.at(channel, part), rows[i] = term.needs_rows ? partials.rows[part] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (first + i * kAtOnce >= parts) break;
+      const float2 own = term(sums[i], rows[i]);
+      x.add(own.x), y.add(own.y);
+    }
+  }
+  total = {x.value(), y.value()};
+  const auto across_lanes = [&] {
+    for (int distance = 16; distance >= Partials::kChannels; distance /= 2) {
+      total.x += __shfl_xor_sync(kAllLanes, total.x, distance);
+      total.y += __shfl_xor_sync(kAllLanes, total.y, distance);
+    }
+  };
+  across_lanes();
+  __shared__ double2 of_warps[kFinishingBlock / 32 * Partials::kChannels];
+  if (threadIdx.x % 32 < Partials::kChannels)
+    of_warps[threadIdx.x / 32 * Partials::kChannels + threadIdx.x % 32] = total;
+  __syncthreads();
+  if (threadIdx.x >= 32) return false;
+  total = {};
+  for (int i = threadIdx.x; i < kFinishingBlock / 32 * Partials::kChannels; i += 32)
+    total.x += of_warps[i].x, total.y += of_warps[i].y;
+  across_lanes();
+  return threadIdx.x < Partials::kChannels && channel < m.cols;
+}
+
+// An epilogue's sums of a part, as `sum_moments` would have taken them.
+struct AboutOrigin {
+  bool needs_rows;
+  float origin;
+
+  __device__ float2 operator()(float2 sums, int rows) const {
+    if (!needs_rows) return sums;
+    const float distance = fmaf(-rows, origin, sums.x);
+    return {distance, fmaf(distance, __fdividef(distance, max(rows, 1)), sums.y)};
+  }
+};
+
+// The same for `sum_gradients`.
+struct AboutMean {
+  static constexpr bool needs_rows = false;
+  bool is_needed = false;
+  float mean = 0;
+
+  __device__ float2 operator()(float2 sums, int) const {
+    return {is_needed ? fmaf(-mean, sums.y, sums.x) : sums.x, sums.y};
+  }
+};
+
+Launch for_totals(Matrix m, Stream stream) {
+  return Launch{unsigned(ceil_div(m.cols, Partials::kChannels)), kFinishingBlock, stream}.early();
+}
 
 // Sums are taken about the first row, so a large mean does not swamp the variance.
 template <class T, int V>
-__global__ void __launch_bounds__(kBlock) sum_moments(Matrix feats, float2* partials) {
+__global__ void __launch_bounds__(kBlock) sum_moments(Matrix feats, Partials partials) {
   using Values = Vector<T, V>;
-  const Walk<V> walk(feats);
+  const Walk<V> walk(feats, kSums);
   const Values origin = walk.rows ? Values::load(feats.data, walk.channel) : Values{};
   float2 sums[V] = {};
   walk.over_rows(
@@ -123,14 +209,15 @@ __global__ void __launch_bounds__(kBlock) sum_moments(Matrix feats, float2* part
   walk.reduce(sums, feats, partials);
 }
 
-__global__ void finish_moments(Matrix feats, const float2* partials, int blocks, Norm norm,
-                               Tracking tracking, float* statistics) {
-  int channel;
+__global__ void __launch_bounds__(kFinishingBlock)
+    finish_moments(Matrix feats, Partials partials, Norm norm, Tracking tracking,
+                   float* statistics) {
+  await_earlier_kernels();
+  const int channel = channel_of_totals(), used = feats.used().size();
+  const float origin = used && channel < feats.cols ? element<float>(feats, channel) : 0;
   double2 sum;
-  if (!total_of(partials, blocks, feats.cols, channel, sum)) return;
-  const int used = feats.used().size();
-  const double rows = max(used, 1), distance = sum.x / rows;
-  const double mean = used ? element<double>(feats, channel) + distance : 0;
+  if (!add_up(partials, feats, sum, AboutOrigin{bool(partials.rows), origin})) return;
+  const double rows = max(used, 1), distance = sum.x / rows, mean = origin + distance;
   const double var = rectify(sum.y / rows - distance * distance), inverse = rsqrt(var + norm.eps);
   const double scale = inverse * element_or(norm.weight, channel, 1.0);
   statistics[kMean * feats.cols + channel] = mean;
@@ -164,7 +251,7 @@ __global__ void __launch_bounds__(kBlock)
   struct Loaded {
     Values x, added;
   };
-  const Walk<V> walk(feats);
+  const Walk<V> walk(feats, kWrites);
   Vector<float, V> scale, shift;
   if (statistics) {
     scale = walk.of_channels(statistics, kScale, feats);
@@ -187,8 +274,8 @@ __global__ void __launch_bounds__(kBlock)
   walk.over_rows(
       feats,
       [&](int64_t index) {
-        return Loaded{Values::load(feats.data, index),
-                      residual ? Values::load(residual, index) : Values{}};
+        return Loaded{load_last<Values>(feats.data, index),
+                      residual ? load_last<Values>(residual, index) : Values{}};
       },
       [&](const Loaded& in, int64_t index) {
         Values y;
@@ -203,9 +290,9 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 template <class T, int V>
-__global__ void __launch_bounds__(kBlock) sum_values(Matrix matrix, float2* partials) {
+__global__ void __launch_bounds__(kBlock) sum_values(Matrix matrix, Partials partials) {
   using Values = Vector<T, V>;
-  const Walk<V> walk(matrix);
+  const Walk<V> walk(matrix, kSums);
   float2 sums[V] = {};
   walk.over_rows(
       matrix, [&](int64_t index) { return Values::load(matrix.data, index); },
@@ -216,10 +303,11 @@ __global__ void __launch_bounds__(kBlock) sum_values(Matrix matrix, float2* part
   walk.reduce(sums, matrix, partials);
 }
 
-__global__ void finish_values(const float2* partials, int blocks, int cols, float* out) {
-  int channel;
+__global__ void __launch_bounds__(kFinishingBlock)
+    finish_values(Matrix matrix, Partials partials, float* out) {
+  await_earlier_kernels();
   double2 sum;
-  if (total_of(partials, blocks, cols, channel, sum)) out[channel] = sum.x;
+  if (add_up(partials, matrix, sum, AboutMean{})) out[channel_of_totals()] = sum.x;
 }
 
 struct Backward {
@@ -231,7 +319,7 @@ struct Backward {
 };
 
 // Calls use(i, normalised feature, gradient before the ReLU) for each channel, then done(index).
-template <class T, int V, class Use, class Done>
+template <class T, Pass P, int V, class Use, class Done>
 __device__ void over_gradients(const Backward& p, const Walk<V>& walk, Use use, Done done) {
   using Values = Vector<T, V>;
   struct Loaded {
@@ -243,8 +331,10 @@ __device__ void over_gradients(const Backward& p, const Walk<V>& walk, Use use, 
   walk.over_rows(
       p.feats,
       [&](int64_t index) {
-        return Loaded{Values::load(p.feats.data, index),
-                      p.out ? Values::load(p.out, index) : Values{}, Values::load(p.grad, index)};
+        const auto load = [&](const void* data) {
+          return P == kWrites ? load_last<Values>(data, index) : Values::load(data, index);
+        };
+        return Loaded{load(p.feats.data), p.out ? load(p.out) : Values{}, load(p.grad)};
       },
       [&](const Loaded& in, int64_t index) {
 #pragma unroll
@@ -258,27 +348,29 @@ __device__ void over_gradients(const Backward& p, const Walk<V>& walk, Use use, 
 }
 
 template <class T, int V>
-__global__ void __launch_bounds__(kBlock) sum_gradients(Backward p, float2* partials) {
-  const Walk<V> walk(p.feats);
+__global__ void __launch_bounds__(kBlock, 2) sum_gradients(Backward p, Partials partials) {
+  const Walk<V> walk(p.feats, kSums);
   float2 sums[V] = {};
-  over_gradients<T>(
+  over_gradients<T, kSums>(
       p, walk, [&](int i, float centred, float g) { sums[i].x += g * centred, sums[i].y += g; },
       [](int64_t) {});
   walk.reduce(sums, p.feats, partials);
 }
 
-__global__ void finish_gradients(Backward p, const float2* partials, int blocks) {
-  int channel;
+__global__ void __launch_bounds__(kFinishingBlock) finish_gradients(Backward p, Partials partials) {
+  await_earlier_kernels();
+  const int channel = channel_of_totals();
+  const float mean = p.statistics[kMean * p.feats.cols + min(channel, p.feats.cols - 1)];
   double2 sum;
-  if (!total_of(partials, blocks, p.feats.cols, channel, sum)) return;
+  if (!add_up(partials, p.feats, sum, AboutMean{bool(partials.rows), mean})) return;
   p.for_weight[channel] = sum.x * p.statistics[kInverseDeviation * p.feats.cols + channel];
   p.for_bias[channel] = sum.y;
 }
 
 template <class T, int V>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 2)
     write_gradients(Backward p, void* for_feats, void* for_residual) {
-  const Walk<V> walk(p.feats);
+  const Walk<V> walk(p.feats, kWrites);
   const auto scale = walk.of_channels(p.statistics, kScale, p.feats);
   const auto inverse = walk.of_channels(p.statistics, kInverseDeviation, p.feats);
   auto slope = walk.of_channels(p.for_weight, 0, p.feats);
@@ -286,7 +378,7 @@ __global__ void __launch_bounds__(kBlock)
 #pragma unroll
   for (int i = 0; i < V; ++i) slope.at[i] *= inverse.at[i] / walk.rows, level.at[i] /= walk.rows;
   Vector<T, V> through, masked;
-  over_gradients<T>(
+  over_gradients<T, kWrites>(
       p, walk,
       [&](int i, float centred, float g) {
         through.at[i] = T(scale.at[i] * (p.is_fixed ? g : g - level.at[i] - centred * slope.at[i]));
@@ -314,14 +406,25 @@ const void* aligned_data(Floats values, Matrix like, Context& context) {
   return padded({values, like.rows, like.cols, like.count}, 1, like.dtype, context).data;
 }
 
+// An epilogue's, or else room for a part from each block of a pass over `m`.
+Partials partials_of(Matrix m, Bytes given, Context& context) {
+  if (given.data) return parts_of<Partials>(given, m);
+  Partials partials(context, kMostBlocks, m.cols);
+  with_vector(m, [&](auto, auto width) {
+    partials.parts = Walk<width()>::blocks(m, kMostBlocks, context.stream).grid.x;
+  });
+  return partials;
+}
+
 }  // namespace
 
 void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Floats residual,
-                bool relu, Floats out, Floats found, Context& context) {
+                bool relu, Floats out, Floats found, Context& context, Bytes given) {
   if (!feats.cols) return;
   feats = padded(feats, 1, feats.dtype, context);
   const void* added = aligned_data(residual, feats, context);
-  float2* partials = source == Source::kBatch ? Partials(context, feats).sums : nullptr;
+  const Partials partials =
+      source == Source::kBatch ? partials_of(feats, given, context) : Partials();
   if (context.is_dry) return;
   const Stream stream = context.stream;
   float* statistics = static_cast<float*>(found.data);
@@ -329,10 +432,10 @@ void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Float
     using T = decltype(zero);
     constexpr int V = decltype(width)::value;
     if (source == Source::kBatch) {
-      const Launch sums = Walk<V>::blocks(feats, kMostBlocks, stream);
-      launch<sum_moments<T, V>>(sums, feats, partials);
-      launch<finish_moments>(warp_per_channel(feats, stream), feats, partials, int(sums.grid.x),
-                             norm, tracking, statistics);
+      if (!given.data)
+        launch<sum_moments<T, V>>(Walk<V>::blocks(feats, kMostBlocks, stream), feats, partials);
+      launch<finish_moments>(for_totals(feats, stream), feats, partials, norm, tracking,
+                             statistics);
     } else if (source == Source::kRunning && statistics) {
       launch<copy_running>(for_each(feats.cols, stream).early(), norm, feats.cols, statistics);
     }
@@ -343,7 +446,7 @@ void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Float
 
 void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats grad, bool relu,
                          bool is_fixed, Floats for_feats, Floats for_weight, Floats for_bias,
-                         Floats for_residual, Context& context) {
+                         Floats for_residual, Context& context, Bytes given) {
   if (!feats.cols) return;
   feats = padded(feats, 1, feats.dtype, context);
   const Backward problem{feats,
@@ -354,15 +457,15 @@ void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats gra
                          is_fixed,
                          static_cast<float*>(for_weight.data),
                          static_cast<float*>(for_bias.data)};
-  float2* partials = Partials(context, feats).sums;
+  const Partials partials = partials_of(feats, given, context);
   if (context.is_dry) return;
   const Stream stream = context.stream;
   with_vector(feats, [&](auto zero, auto width) {
     using T = decltype(zero);
     constexpr int V = decltype(width)::value;
-    const Launch sums = Walk<V>::blocks(feats, kMostBlocks, stream);
-    launch<sum_gradients<T, V>>(sums, problem, partials);
-    launch<finish_gradients>(warp_per_channel(feats, stream), problem, partials, int(sums.grid.x));
+    if (!given.data)
+      launch<sum_gradients<T, V>>(Walk<V>::blocks(feats, kMostBlocks, stream), problem, partials);
+    launch<finish_gradients>(for_totals(feats, stream), problem, partials);
     launch<write_gradients<T, V>>(Walk<V>::blocks(feats, 4 * kMostBlocks, stream), problem,
                                   for_feats.data, for_residual.data);
   });
@@ -370,14 +473,14 @@ void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats gra
 
 void sum_rows(Matrix matrix, Floats out, Context& context) {
   matrix = padded(matrix, 1, matrix.dtype, context);
-  float2* partials = Partials(context, matrix).sums;
+  const Partials partials = partials_of(matrix, {}, context);
   if (context.is_dry) return;
   with_vector(matrix, [&](auto zero, auto width) {
     constexpr int V = decltype(width)::value;
     const Launch sums = Walk<V>::blocks(matrix, kMostBlocks, context.stream);
     launch<sum_values<decltype(zero), V>>(sums, matrix, partials);
-    launch<finish_values>(warp_per_channel(matrix, context.stream), partials, int(sums.grid.x),
-                          matrix.cols, static_cast<float*>(out.data));
+    launch<finish_values>(for_totals(matrix, context.stream), matrix, partials,
+                          static_cast<float*>(out.data));
   });
 }
 

@@ -50,10 +50,11 @@ struct Slab {
   }
 
   // `sums` holds four values for every eight columns, as both kinds of MMA leave them. `scales` and
-  // `shifts` begin at the output channel `channel` too.
-  template <class T, int Width>
-  __device__ void store(const ImplicitGemm& p, int channel, const float* scales,
-                        const float* shifts, const float* sums) const {
+  // `shifts` begin at the output channel `channel` too. It calls use(half, group, bits) with the
+  // thread's eight results in each row and group of 32 channels.
+  template <class T, int Width, class Use>
+  __device__ void finish(const ImplicitGemm& p, int channel, const float* scales,
+                         const float* shifts, const float* sums, Use use) const {
     using Bits = Vector<uint32_t, 2 * sizeof(T)>;  // eight values
     constexpr int kGroups = Width / 32;
     constexpr int kBatch = sizeof(T) == 4 ? 1 : kGroups < 4 ? kGroups : 4;
@@ -89,11 +90,20 @@ struct Slab {
                          at_least(fmaf(sum[1], scale.at[i + 1], shift.at[i + 1]) + added.y, floor),
                          pair);
           }
-          T* row = static_cast<T*>(p.out.data) + starts[half];
-          if (inside(half, group)) bits.store(row + 32 * group, 0);
+          use(half, group, bits);
         }
       }
     }
+  }
+
+  template <class T, int Width>
+  __device__ void store(const ImplicitGemm& p, int channel, const float* scales,
+                        const float* shifts, const float* sums) const {
+    const int first = channel + threadIdx.x % 4 * 8;
+    finish<T, Width>(p, channel, scales, shifts, sums, [&](int half, int group, auto bits) {
+      T* row = static_cast<T*>(p.out.data) + (int64_t(rows[half]) * p.out.cols + first);
+      if (rows[half] >= 0 && first + 32 * group < p.out.cols) bits.store(row + 32 * group, 0);
+    });
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "common/elementwise.h"
 #include "cuda/packed.cuh"
+#include "cuda/partials.cuh"
 
 namespace sparseconv {
 namespace {
@@ -78,12 +79,17 @@ View view_for(const Convolution& c, Settings settings) {
   const auto [offsets, rows] = std::pair(c.weight.offsets, c.map.links.rows.capacity);
   if (!rows || offsets == 1 || offsets > kMaxSortedOffsets) return View::kNone;
   // Where each offset fills whole MMAs, or in true fp32 whole stages, skipping one changes no bit.
-  // Only then may the choice depend on the number of rows.
+  // Only then may the choice depend on the number of rows, and not if they are summed by tile.
   const int whole = product_of(c.feats.dtype, settings) == Product::kFloat32 ? 128 : 32;
   const bool optional =
       offsets <= 8 && c.weight.groups == 1 && c.weight.in * size_of(c.feats.dtype) % whole == 0;
   const bool pays = double(rows) * offsets * c.weight.in * c.weight.out >= kWorthSorting;
-  return !optional || pays ? View::kTiles : View::kNone;
+  return !optional || pays || c.sums.partials.data ? View::kTiles : View::kNone;
+}
+
+size_t partials_bytes(const Convolution& c, Settings settings) {
+  const bool fits = size_of(c.out.dtype) == 2 && c.out.cols % 8 == 0 && c.out.cols <= kWidestSummed;
+  return fits && is_implicit(c, settings) ? bytes_of<Partials>(c.out) : 0;
 }
 
 bool reads_two_parts(const Convolution& c, Settings settings) {

@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <cstdlib>
 
+#include "common/batch_norm.h"
 #include "cuda/implicit_gemm.cuh"
 
 namespace sparseconv {
@@ -8,10 +8,16 @@ namespace {
 
 // The costliest tile takes about this many times the average, and no launch ends before it.
 constexpr double kCostliestTile = 1.6;
+// Jobs with part of a tile's rows and part of its channels wait so much longer on the L2 cache.
+constexpr double kSmallJobs = 1.25;
 
 // The quickest of `shapes`. The packed weights depend on it, and results do not.
-JobShape quickest(const std::vector<JobShape>& shapes, const Convolution& c, Product product,
+JobShape quickest(std::vector<JobShape> shapes, const Convolution& c, Product product,
                   Stream stream) {
+  if (c.sums.partials.data) {
+    const auto cannot = [](JobShape shape) { return !shape.can_sum(); };
+    shapes.erase(std::remove_if(shapes.begin(), shapes.end(), cannot), shapes.end());
+  }
   const auto work = [&](JobShape shape) {
     const Panels panels(c.weight, product, shape.width);
     return std::pair(double(panels.row_chunks) * shape.time, panels.count);
@@ -25,13 +31,8 @@ JobShape quickest(const std::vector<JobShape>& shapes, const Convolution& c, Pro
         return total(a) < total(b);
       })->width;
 
-  if (const char* forced = std::getenv("SC_SHAPE")) {  // TUNING
-    for (const JobShape shape : shapes) {
-      if (shape.rows * 1000 + shape.width == std::atoi(forced)) return shape;
-    }
-  }
   const Rows rows = c.map.links.rows;
-  const double used = (rows.count ? 0.8 : 1) * rows.capacity;  // as a plan is filled on average
+  const double used = (rows.count ? 0.9 : 1) * rows.capacity;  // as a plan is filled on average
   const double longest = c.weight.offsets > 8 ? kCostliestTile : 1;
   JobShape best{};
   double least = 0;
@@ -39,7 +40,8 @@ JobShape quickest(const std::vector<JobShape>& shapes, const Convolution& c, Pro
     if (c.weight.groups > 1 && shape.width != width_for_groups) continue;
     const auto [time, panels] = work(shape);
     const double rounds = used / shape.rows * panels / device_info(stream).multiprocessors;
-    const double cost = time * std::max(rounds + 0.25, longest);
+    const double crowding = shape.rows < kTileRows && panels > 1 ? kSmallJobs : 1;
+    const double cost = time * std::max(crowding * (rounds + 0.25), longest);
     if (!best.rows || cost < least) best = shape, least = cost;
   }
   return best;
@@ -54,16 +56,24 @@ void run(const Convolution& c, Product product, Packing packing, const Context& 
   if (context.is_dry) return;
   if (packing.packs) pack_weights(c.weight, links.mirrored, c.epilogue, packed, context.stream);
   if (!packing.runs || !links.rows.capacity) return;
-  const ImplicitGemm problem{static_cast<const std::byte*>(c.feats.data),
-                             static_cast<const std::byte*>(c.more.data),
-                             c.feats.cols * size_of(c.feats.dtype) / kChunkBytes,
-                             packed,
-                             c.map.tiles.data ? parts_of<Tiles>(c.map.tiles, links) : Tiles(links),
-                             links.rows,
-                             links.offsets,
-                             c.epilogue.residual.data,
-                             c.epilogue.relu,
-                             c.out};
+  const NormSums& sums = c.sums;
+  const float* statistics = static_cast<const float*>(sums.statistics.data);
+  static_assert(kShift == kScale + 1);
+  const ImplicitGemm problem{
+      static_cast<const std::byte*>(c.feats.data),
+      static_cast<const std::byte*>(c.more.data),
+      c.feats.cols * size_of(c.feats.dtype) / kChunkBytes,
+      packed,
+      c.map.tiles.data ? parts_of<Tiles>(c.map.tiles, links) : Tiles(links),
+      links.rows,
+      links.offsets,
+      c.epilogue.residual.data,
+      c.epilogue.relu,
+      c.out,
+      sums.partials.data ? parts_of<Partials>(sums.partials, c.out) : Partials(),
+      sums.feats.data,
+      sums.out.data,
+      sums.relu && !sums.out.data ? statistics + kScale * c.out.cols : nullptr};
   Target::launch(problem, shape, context.stream);
 }
 

@@ -6,12 +6,11 @@
 // or a layer with 96, wastes nothing on padding.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
 #include <vector>
 
 #include "cuda/async_copy.cuh"
 #include "cuda/packed.cuh"
-#include "cuda/tiles.cuh"
+#include "cuda/partials.cuh"
 
 namespace sparseconv {
 
@@ -25,6 +24,9 @@ struct ImplicitGemm {
   const void* residual;
   bool relu;
   Matrix out;
+  Partials partials;  // the rest is as in `NormSums`
+  const void *norm_feats, *norm_out;
+  const float* norm_affine;  // the scales and then the shifts, if they tell where its ReLU cut
 
   // The nth costliest tile, or without a schedule simply the nth.
   __device__ TileEntry tile(int nth) const {
@@ -67,6 +69,9 @@ struct Column {
 // The rows and channels of a job, and the nanoseconds that eight chunks of it take on an H100.
 struct JobShape {
   int rows, width, time;
+
+  // In all such shapes of a target, a warp has the same rows, and so takes the same sums.
+  constexpr bool can_sum() const { return rows == kTileRows && width <= kWidestSummed; }
 };
 
 // Each target has a list of shapes for each product, and a function that launches one of them.
@@ -82,10 +87,11 @@ struct Sm80 {
   static void launch(const ImplicitGemm& problem, JobShape shape, Stream stream);
 };
 
-// Four 8 x 8 matrices of 16-bit values. Each lane names a row.
-__device__ inline void load_matrices(const void* row, uint32_t* fragment) {
-  cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), fragment[0], fragment[1],
-                                fragment[2], fragment[3]);
+// Four 8 x 8 matrices of 16-bit values. Each lane gives a row's shared address.
+__device__ inline void load_matrices(uint32_t row, uint32_t* fragment) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(row));
 }
 
 // Tensor cores would cut floats down to TF32.

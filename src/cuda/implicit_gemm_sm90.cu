@@ -5,7 +5,7 @@
 // each runs ahead across offsets and tiles.
 #include <algorithm>
 
-#include "cuda/epilogue.cuh"
+#include "cuda/epilogue_sums.cuh"
 #include "cuda/ring_sm90.cuh"
 
 namespace sparseconv {
@@ -139,7 +139,7 @@ __device__ void fetch_sources(const ImplicitGemm& p, typename S::Shared& shared)
         for (int nth = 0; nth < kStageChunks; ++nth) {
           const int32_t* source = sources(nth) + 4 * lane;
           if (nth < count && 4 * lane < S::kRows)
-            copy_vector(&segment.sources[nth][4 * lane], source);
+            copy_vector(cute::cast_smem_ptr_to_uint(&segment.sources[nth][4 * lane]), source);
         }
       } else {
         for (int nth = 0; nth < count; ++nth) {
@@ -255,8 +255,7 @@ __device__ void start_float_products(const typename S::Stage& stage, int first_r
   uint32_t floats[2][2][4], parts[2][kParts][4];
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    const int chunk = (2 * step + lane / 16) ^ (lane % 8);
-    load_matrices(stage.feats + row * kRowBytes + chunk * kChunkBytes, floats[step / 2][step % 2]);
+    load_matrices(swizzled(stage.feats, row, 2 * step + lane / 16), floats[step / 2][step % 2]);
     if constexpr (kProduct == Product::kTf32) round_to_tf32(floats[step / 2][step % 2]);
   }
   if constexpr (kProduct == Product::kFloat32) {
@@ -320,7 +319,7 @@ __device__ void multiply_job(typename S::Stages& ring, typename S::Stages::Turn&
   }
 }
 
-template <class S>
+template <class S, bool Sums>
 __device__ void multiply(const ImplicitGemm& p, typename S::Shared& shared, int panel, int group) {
   const int first_row = S::kTakeTurns ? 0 : 64 * group, channel = panel * S::kWidth;
   TileScheduler<S::kRows> jobs(p);
@@ -344,17 +343,35 @@ __device__ void multiply(const ImplicitGemm& p, typename S::Shared& shared, int 
       const int place = job.first_place + first_row + 64 * i + threadIdx.x / 32 % 4 * 16;
       slabs[i] = Slab(p, place, jobs.used_rows);
     }
-    if constexpr (S::kTakeTurns) Barrier::wait(shared.turns + group, (round - 1) >> 1 & 1);
-    multiply_job<S>(shared.stages, turn, stages, first_row, sums, [&] {
-      if (S::kTakeTurns && threadIdx.x % 32 == 0) Barrier::arrive(shared.turns + 1 - group);
-    });
+    const auto take_turn = [&] {
+      if constexpr (S::kTakeTurns) Barrier::wait(shared.turns + group, (round - 1) >> 1 & 1);
+      multiply_job<S>(shared.stages, turn, stages, first_row, sums, [&] {
+        if (S::kTakeTurns && threadIdx.x % 32 == 0) Barrier::arrive(shared.turns + 1 - group);
+      });
+    };
+    if constexpr (Sums) {
+      constexpr int kAtOnce = S::kWidth == 128 ? 64 : S::kWidth;
+      SummingEpilogue<T, S::kWidth>(p, slabs, channel).prefetch();
+      take_turn();
 #pragma unroll
-    for (int i = 0; i < S::kSlabs; ++i)
-      slabs[i].template store<T, S::kWidth>(p, channel, shared.scale, shared.shift, sums[i]);
+      for (int i = 0; i < 4; ++i)  // or every address that was prefetched would be kept until now
+        asm volatile("" : "+r"(slabs[i / 2].rows[i % 2]));
+      const int part = job.entry.tile * Partials::kPartsOfTile + threadIdx.x / 32 % 4;
+#pragma unroll
+      for (int i = 0; i < S::kWidth; i += kAtOnce) {
+        SummingEpilogue<T, kAtOnce>(p, slabs, channel + i)
+            .store(part, shared.scale + i, shared.shift + i, sums[0] + i / 2, sums[1] + i / 2);
+      }
+    } else {
+      take_turn();
+#pragma unroll
+      for (int i = 0; i < S::kSlabs; ++i)
+        slabs[i].template store<T, S::kWidth>(p, channel, shared.scale, shared.shift, sums[i]);
+    }
   }
 }
 
-template <class S>
+template <class S, bool Sums>
 __global__ void __launch_bounds__(kThreads, 1)
     convolve_sm90(const __grid_constant__ ImplicitGemm p) {
   auto& shared = shared_memory<typename S::Shared>();
@@ -371,7 +388,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     await_all_copies();
   } else {
     cutlass::arch::warpgroup_reg_alloc<kMultiplyRegisters>();
-    multiply<S>(p, shared, panel, warp / 4 - 1);
+    multiply<S, Sums>(p, shared, panel, warp / 4 - 1);
   }
 }
 
@@ -385,7 +402,10 @@ struct Choice {
     const int jobs = ceil_div(p.rows.capacity, kTileRows) * (kTileRows / Rows);
     const int sharing = std::clamp(device_info(stream).multiprocessors / p.packed.count, 1, jobs);
     const Launch blocks{sharing * p.packed.count, kThreads, stream, sizeof(typename S::Shared)};
-    launch<convolve_sm90<S>>(blocks.early(), p);
+    if constexpr (sizeof(T) == 2 && kShape.can_sum()) {
+      if (p.partials.sums) return launch<convolve_sm90<S, true>>(blocks.early(), p);
+    }
+    launch<convolve_sm90<S, false>>(blocks.early(), p);
   }
 };
 

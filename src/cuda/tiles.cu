@@ -1,6 +1,6 @@
 // Rows are sorted first by the rarest offset that they have. Then by the rest of their masks, read
 // as Gray codes whose top bits are the offsets that come most rarely with that one. On lidar, a
-// tile then multiplies under two rows for each useful one, where it would multiply three to eight.
+// tile then multiplies under two rows for each useful one, where it would multiply three to nine.
 //
 // Sorting scatters rows that were near in memory, so it stays within segments whose features fit
 // in the L2 cache.

@@ -38,6 +38,8 @@ class Builder {
   Plan& plan;
   int stage = 0;
   std::map<int, const Step*> postponed;  // by the value that it makes
+  std::map<const Step*, int>
+      partials;  // by norm, the buffer in which a convolution leaves its sums
 
  private:
   Task task(Lane lane, Work work, Home scratch);

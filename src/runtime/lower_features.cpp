@@ -36,11 +36,12 @@ Norm norm_of(const Step& step, const Frame& f, int first) {
 enum Operand { kMap, kFeats, kMore, kResidual, kWeight, kBias, kNorm };
 
 // Packing looks only at `parameters`, and running only at `features`.
-Convolution convolution_of(const Step& step, const Frame& features, const Frame& parameters) {
+Convolution convolution_of(const Step& step, int out, const Frame& features,
+                           const Frame& parameters) {
   const std::vector<int>& in = step.inputs;
   Convolution c{features.matrix(in.at(kFeats)), features.matrix(in.at(kMore))};
   c.map.links = features.links(in.at(kMap));
-  c.out = features.matrix(step.outputs.at(0));
+  c.out = features.matrix(out);
   c.epilogue = {parameters.floats(in.at(kBias)), norm_of(step, parameters, kNorm),
                 features.floats(in.at(kResidual)), bool(step.number("relu"))};
   const Floats array = parameters.floats(in.at(kWeight));
@@ -48,6 +49,39 @@ Convolution convolution_of(const Step& step, const Frame& features, const Frame&
   c.weight = step.number("transposed") ? weights_of(step, array, offsets, to, from).transposed()
                                        : weights_of(step, array, offsets, from, to);
   return c;
+}
+
+bool has(const std::vector<int>& values, int value) {
+  return value != kAbsent && std::find(values.begin(), values.end(), value) != values.end();
+}
+
+// The step of a norm whose sums the epilogue of `step` could take, if there is one.
+const Step* norm_after(const Builder& builder, const Step& step) {
+  const Stage& stage = builder.plan.program.stages[builder.stage];
+  const int out = step.outputs.at(0);
+  std::vector<const Step*> readers;
+  for (const Step& other : stage.steps) {
+    if (other.operation == "norm" && other.inputs.at(0) == out && other.inputs.at(2) == kAbsent)
+      return &other;
+    if (has(other.inputs, out)) readers.push_back(&other);
+  }
+  // A gradient goes back through the norm's ReLU at once, so nothing else may read it.
+  if (readers.size() != 1 || readers[0]->operation != "norm_backward" || has(stage.outputs, out))
+    return nullptr;
+  const auto feeds_norm = [&](const Step& other) {
+    return has(readers[0]->inputs, other.outputs[0]);
+  };
+  return std::any_of(&step + 1, readers[0], feeds_norm) ? nullptr : readers[0];
+}
+
+// Where a gradient goes once it is back through the ReLU of a step of "norm_backward".
+int passed_gradient(const Step& step) {
+  return step.outputs.at(3) == kAbsent ? step.inputs.at(3) : step.outputs[3];
+}
+
+int partials_for(const Builder& builder, const Step& norm) {
+  const auto found = builder.partials.find(&norm);
+  return found == builder.partials.end() ? kAbsent : found->second;
 }
 
 Function function_of(const Step& step) {
@@ -64,7 +98,13 @@ Reduction reduction_of(const Step& step) {
 
 void lower_convolve(Builder& builder, const Step& step) {
   const Frame sizes(builder.plan);
-  const Convolution sized = convolution_of(step, sizes, sizes);
+  Convolution sized = convolution_of(step, step.outputs.at(0), sizes, sizes);
+  const Step* norm = norm_after(builder, step);
+  const size_t summed = norm ? partials_bytes(sized, builder.plan.settings) : 0;
+  const int partials = summed ? builder.partials[norm] = builder.buffer(summed) : kAbsent;
+  const Step* backward = summed && norm->operation == "norm_backward" ? norm : nullptr;
+  const int out = backward ? passed_gradient(*backward) : step.outputs[0];
+  sized.sums.partials = sizes.bytes(partials);
   Arena measured;
   Context dry = builder.dry();
   convolve(sized, {measured, true, false}, dry);
@@ -74,7 +114,9 @@ void lower_convolve(Builder& builder, const Step& step) {
   const int packed = builder.buffer(measured.used(), is_constant ? Home::kConstants : Home::kArena);
   const auto pack = [=, &step](Frame& f, Context& context) {
     Arena memory(f.bytes(packed).data);
-    convolve(convolution_of(step, f.sizes(), f), {memory, true, false}, context);
+    Convolution c = convolution_of(step, out, f.sizes(), f);
+    c.sums.partials = f.sizes().bytes(partials);
+    convolve(c, {memory, true, false}, context);
   };
   is_constant ? builder.prepare(pack) : builder.add(kPacking, pack);
 
@@ -82,7 +124,13 @@ void lower_convolve(Builder& builder, const Step& step) {
   const int viewed = builder.view(step.inputs[kMap], view);
   builder.add(kMain, [=, &step](Frame& f, Context& context) {
     Arena memory(f.bytes(packed).data);
-    Convolution c = convolution_of(step, f, f);
+    Convolution c = convolution_of(step, out, f, f);
+    if (backward) {
+      const auto in = exactly<4>(backward->inputs);
+      c.sums = {
+          {}, f.floats(in[0]), f.floats(in[1]), f.floats(in[2]), bool(backward->number("relu"))};
+    }
+    c.sums.partials = f.bytes(partials);
     c.map[view] = f.bytes(viewed);
     convolve(c, {memory, false, true}, context);
   });
@@ -107,9 +155,10 @@ void lower_norm(Builder& builder, const Step& step) {
   const auto in = exactly<6>(step.inputs);  // the features, a residual and the norm
   const auto out = exactly<2>(step.outputs);
   const Source source = in[2] == kAbsent ? Source::kBatch : Source::kRunning;
+  const int partials = partials_for(builder, step);
   builder.add(kMain, [=, &step](Frame& f, Context& context) {
     batch_norm(f.matrix(in[0]), norm_of(step, f, 2), source, {}, f.floats(in[1]),
-               step.number("relu"), f.floats(out[0]), f.floats(out[1]), context);
+               step.number("relu"), f.floats(out[0]), f.floats(out[1]), context, f.bytes(partials));
   });
 }
 
@@ -122,11 +171,14 @@ void lower_norm_again(Builder& builder, const Step& step) {
 }
 
 void lower_norm_backward(Builder& builder, const Step& step) {
-  const auto in = exactly<4>(step.inputs), out = exactly<4>(step.outputs);
+  auto in = exactly<4>(step.inputs), out = exactly<4>(step.outputs);
+  const int partials = partials_for(builder, step);
+  const bool relu = step.number("relu") && partials == kAbsent;
+  if (partials != kAbsent) in[3] = passed_gradient(step), in[1] = out[3] = kAbsent;
   builder.add(kMain, [=, &step](Frame& f, Context& context) {
-    batch_norm_backward(f.matrix(in[0]), f.floats(in[1]), f.floats(in[2]), f.floats(in[3]),
-                        step.number("relu"), step.number("is_fixed"), f.floats(out[0]),
-                        f.floats(out[1]), f.floats(out[2]), f.floats(out[3]), context);
+    batch_norm_backward(f.matrix(in[0]), f.floats(in[1]), f.floats(in[2]), f.floats(in[3]), relu,
+                        step.number("is_fixed"), f.floats(out[0]), f.floats(out[1]),
+                        f.floats(out[2]), f.floats(out[3]), context, f.bytes(partials));
   });
 }
 
