@@ -25,8 +25,8 @@ def install(model: nn.Module) -> None:
 
 
 def _call(reference: Any, kind: type, record: Any, *args: Any, **kwargs: Any) -> Any:
-    module = reference()
-    if len(args) == 1 and type(args[0]) is Proxy and type(module) is kind and not hooked(module):
+    module: Any = reference()
+    if len(args) == 1 and type(args[0]) is Proxy and not hooked(module) and type(module) is kind:
         feats = args[0]._pending
         if feats.recorder() is not None and (out := record(module, feats)) is not None:
             return out.as_tensor()
