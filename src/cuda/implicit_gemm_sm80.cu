@@ -266,7 +266,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
     const int part = entry.tile * Partials::kPartsOfTile + warp % 4;
 #pragma unroll
     for (int i = 0; i < S::kWarpWidth; i += 32) {
-      SummingEpilogue<T, 32>(p, slabs, channel + i)
+      SummingEpilogue<std::enable_if_t<Sums, T>, 32>(p, slabs, channel + i)
           .store(part, scales + i, shifts + i, sums[0] + i / 2, sums[1] + i / 2);
     }
   } else {
