@@ -1,10 +1,18 @@
-# Builds the native modules. setup.py drives this; see docs/contributing.md.
+# Builds the Python modules, as setup.py asks, or libsparseconv; see docs/deployment.md.
 cmake_minimum_required(VERSION 3.24)
-project(sparseconv LANGUAGES CXX)
+file(STRINGS sparseconv/__init__.py VERSION_LINE REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" VERSION "${VERSION_LINE}")
+project(sparseconv VERSION ${VERSION} LANGUAGES CXX)
 
-option(SPARSECONV_CPU "Build the CPU module" ON)
-option(SPARSECONV_CUDA "Build the CUDA module" OFF)
-option(SPARSECONV_ROCM "Build the ROCm module" OFF)
+include(CMakeDependentOption)
+option(SPARSECONV_PYTHON "Build the Python modules" ON)
+cmake_dependent_option(SPARSECONV_LIBRARY "Build libsparseconv and its runner" OFF SPARSECONV_PYTHON ON)
+cmake_dependent_option(SPARSECONV_CPU "Build the CPU's kernels" ON "NOT SPARSECONV_LIBRARY" ON)
+cmake_dependent_option(SPARSECONV_ROCM "Build the ROCm module" OFF SPARSECONV_PYTHON OFF)
+if(NOT SPARSECONV_PYTHON)
+  include(cmake/find_cuda.cmake)
+endif()
+option(SPARSECONV_CUDA "Build the CUDA kernels" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -13,17 +21,24 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+if(SPARSECONV_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+endif()
 include_directories(src)
 
-# The CPU and CUDA modules each compile these against their own kernels.
+# The CPU and CUDA each compile these against their own kernels. Each then names its object
+# libraries in CPU_OBJECTS or CUDA_OBJECTS, which its Python module and libsparseconv both link.
 set(SHARED_SOURCES
-  bindings/runtime.cpp common/convolution.cpp runtime/executor.cpp runtime/lower.cpp
+  common/convolution.cpp runtime/executor.cpp runtime/join.cpp runtime/lower.cpp
   runtime/lower_dense.cpp runtime/lower_features.cpp runtime/lower_geometry.cpp runtime/memory.cpp
-  runtime/plan.cpp)
+  runtime/plan.cpp saved/read_features.cpp saved/read_geometry.cpp saved/saved_program.cpp
+  saved/session.cpp saved/session_checks.cpp)
+set(SHARED_BINDINGS bindings/runtime.cpp bindings/saved.cpp)
 list(TRANSFORM SHARED_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/)
+list(TRANSFORM SHARED_BINDINGS PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
 if(SPARSECONV_CPU)
   add_subdirectory(src/cpu)
@@ -34,4 +49,9 @@ if(SPARSECONV_CUDA)
 endif()
 if(SPARSECONV_ROCM)
   add_subdirectory(src/rocm)
+endif()
+if(SPARSECONV_LIBRARY)
+  include(GNUInstallDirs)
+  add_subdirectory(src/library)
+  add_subdirectory(src/runner)
 endif()

@@ -10,7 +10,8 @@ export SPARSECONV_CUDA ?= 0
 endif
 export SPARSECONV_CUDA_ARCHS ?= $(if $(filter 9.0,$(CAPABILITY)),90a,$(if $(filter 7.5,$(CAPABILITY)),75,80))
 
-NATIVE := $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find src -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp tests/deploy/fuzz/*.cpp tests/deploy/fuzz/*.h)
 
 .PHONY: install demo test lint format clean
 
@@ -37,12 +38,12 @@ lint: $(VENV)/linters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(VENV)/linters
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 clean:
 	rm -rf build *.egg-info sparseconv/backends/*.so $(VENV)/installed

@@ -4,6 +4,7 @@ SPARSECONV_CUDA        0 skips the CUDA module, 1 insists on it, and "wheels" bu
                        NVIDIA's compiler wheels. By default, nvcc decides.
 SPARSECONV_CUDA_ARCHS  the GPU targets, such as "90a". By default, all of them.
 SPARSECONV_ROCM        0 skips the ROCm module, 1 insists on it. By default, its headers decide.
+SPARSECONV_BUILD_DIR   where the objects are compiled and kept. By default, pip chooses.
 """
 
 from __future__ import annotations
@@ -114,7 +115,7 @@ class CMakeBuild(build_ext):
     def build_extensions(self) -> None:
         import pybind11
 
-        build = Path(self.build_temp).resolve()
+        build = Path(os.environ.get("SPARSECONV_BUILD_DIR") or self.build_temp).resolve()
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": build,

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sparseconv import _moved, blas, nn
 from sparseconv.backends import options
@@ -19,6 +18,7 @@ from sparseconv.tensor.voxelize import devoxelize, interpolate, splat, voxelize
 
 if TYPE_CHECKING:
     from sparseconv import datasets, io, minkowski, models, segmentation, spconv
+    from sparseconv.deploy import export_onnx, load_program, save_program
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,9 +31,11 @@ __all__ = [
     "collate",
     "datasets",
     "devoxelize",
+    "export_onnx",
     "from_dense",
     "interpolate",
     "io",
+    "load_program",
     "minkowski",
     "models",
     "nn",
@@ -41,6 +43,7 @@ __all__ = [
     "optimize_for_training",
     "options",
     "prune",
+    "save_program",
     "segmentation",
     "spconv",
     "splat",
@@ -51,8 +54,10 @@ __all__ = [
 _moved.install()
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Load the heavier subpackages on first use."""
+    if name in ("export_onnx", "load_program", "save_program"):
+        return getattr(import_module(f"{__name__}.deploy"), name)
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 # The first changes what `import` finds. The second needs a model, so tests/cli runs it.
 ELSEWHERE = ("minkowski.md", "segmentation.md")
+EXTRAS = ("onnx", "onnxruntime", "open3d")  # an example that needs an absent one is left out
 
 # What a reader of minkowski.md already has.
 MIGRANT = f"""
@@ -34,7 +35,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in examples(page):
-        if "open3d" not in example or importlib.util.find_spec("open3d"):
+        if all(importlib.util.find_spec(name) for name in EXTRAS if name in example):
             exec(example, names)
 
 

@@ -16,7 +16,7 @@ ROOT = Path(sc.__file__).parent
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["segmentation"],
+    ["deploy", "segmentation"],
     ["datasets"],
     ["models", "io"],
     ["minkowski", "spconv"],

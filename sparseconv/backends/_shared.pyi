@@ -4,7 +4,7 @@ A call that takes an optional workspace returns zero, the bytes that it lacked, 
 the map that it lacked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -201,3 +201,37 @@ def batch_norm_backward(
     stream: _Stream,
     /,
 ) -> int: ...
+
+class SavedProgram:
+    weights: list[str]
+    def __init__(self, document: Any, tensors: dict[str, tuple[str, list[int]]], /) -> None: ...
+    def dtype(self, value: int, /) -> int: ...
+    def grid(self, value: int, /) -> int: ...
+
+class Session:
+    def __init__(
+        self,
+        program: SavedProgram,
+        weights: Sequence[int],
+        settings: Settings,
+        allocate: Callable[[int], Tensor],
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        coords: Tensor,
+        features: Tensor,
+        samples: int,
+        shape: Sequence[int],
+        stream: _Stream,
+        /,
+    ) -> None: ...
+    def samples(self) -> int: ...
+    def rows(self, output: int, /) -> int: ...
+    def read(
+        self, output: int, coords: Tensor | None, features: Tensor | None, stream: _Stream, /
+    ) -> None: ...
+    def bytes(self) -> int: ...
+
+def program_text(metadata: dict[str, str], /) -> str: ...
+def check_checksum(metadata: dict[str, str], found: int, /) -> None: ...

@@ -19,6 +19,7 @@ from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.geometry.rules import Cells, Origins, Rule
 from sparseconv.geometry.shape import Shape
 from sparseconv.geometry.store import Store
+from sparseconv.geometry.unknown import UnknownCoords
 from sparseconv.geometry.window import Window
 
 
@@ -40,6 +41,9 @@ class Grid:
         batch_size: int | None = None,
         shape: PerAxis | None = None,
     ) -> None:
+        if isinstance(coords, UnknownCoords):
+            self._adopt(coords, stride, batch_size, shape)
+            return
         checks.integer_coords(coords)
         self._stride = checks.per_axis("stride", stride, coords.shape[1] - 1)
         sites = Sites(checks.to_int32("coords", coords))
@@ -53,6 +57,18 @@ class Grid:
         self._parent: Grid | None = None
         # The grid and the rule that give these sites. A program makes them again that way.
         self._origin: tuple[Grid, Rule] | None = None
+
+    def _adopt(self, coords: UnknownCoords, stride: PerAxis, batch_size: Any, shape: Any) -> None:
+        """Become another handle on the grid that ``coords`` stand for, in a model being saved."""
+        source, dims = coords.grid, coords.shape[1] - 1
+        if checks.per_axis("stride", stride, dims) != source.stride:
+            coords.cloud.refuse(f"it gives sites of the tensor stride {source.stride} another")
+        self._store, self._origin, self._stride = source._store, source._origin, source.stride
+        self._batch_size = (
+            coords.cloud.samples if batch_size is None else operator.index(batch_size)
+        )
+        self._shape = None if shape is None else Shape.of(checks.per_axis("shape", shape, dims))
+        self._parent = None
 
     @classmethod
     def _of(
@@ -78,7 +94,11 @@ class Grid:
         if sites is None:
             assert self._origin is not None
             source, rule = self._origin
-            sites = store.sites = rule.apply(source._sites)
+            if isinstance(coords := source._sites.coords, UnknownCoords):
+                rows = rule.samples if isinstance(rule, Origins) else None
+                sites = store.sites = Sites(UnknownCoords.of(coords.cloud, self, rows))
+            else:
+                sites = store.sites = rule.apply(source._sites)
         elif not torch.compiler.is_compiling():
             store.check_unwritten(sites)
         return sites

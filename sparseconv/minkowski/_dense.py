@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.unknown import UnknownCoords
 from sparseconv.minkowski._common import convert_to_int_list
 from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid
 
@@ -35,7 +37,9 @@ def _used_batch_size(x: SparseTensor) -> int:
 def dense(
     x: SparseTensor, shape: Sequence[int] | None, least: Tensor | int | None, contract: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dims, batch_size = len(x.stride), _used_batch_size(x)
+    # A saved program checks the samples and the sites when it runs.
+    is_saved = isinstance(x.coords, UnknownCoords) and shape is not None
+    dims, batch_size = len(x.stride), 0 if is_saved else _used_batch_size(x)
     if shape is not None:
         if len(shape) != dims + 2 or shape[0] < batch_size:
             raise ValueError(
@@ -44,12 +48,13 @@ def dense(
             )
         batch_size, shape = shape[0], list(shape[2:])
     origin = None if least is None else _corner("min_coordinate", least, x)
-    corner = _least(x) if origin is None else origin
-    if origin is None and min(corner) < 0:
+    corner = origin or (None if is_saved else _least(x))
+    if origin is None and corner is not None and min(corner) < 0:
         raise ValueError(f"dense: coordinates reach down to {corner}; pass min_coordinate")
     grid = Grid._of(x.grid._store, _steps(x, contract), batch_size)
     values = on_grid(x.features, grid).dense(shape, origin).contiguous()
-    return values, x.coords.new_tensor([corner]), torch.tensor(x.stride, dtype=torch.int32)
+    lowest = x.coords.new_tensor([corner]) if corner else cast(UnknownCoords, x.coords).least()
+    return values, lowest, torch.tensor(x.stride, dtype=torch.int32)
 
 
 def coo(

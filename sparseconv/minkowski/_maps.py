@@ -16,6 +16,7 @@ from sparseconv.backends.contract import Sites
 from sparseconv.blas._matrix import SparseMatrix
 from sparseconv.geometry.grid import Grid, united
 from sparseconv.geometry.layer import Geometry
+from sparseconv.geometry.unknown import UnknownCoords
 from sparseconv.minkowski._common import require
 from sparseconv.minkowski._kernel import KernelGenerator
 from sparseconv.minkowski._key import CoordinateMapKey, Name
@@ -192,6 +193,9 @@ class Maps:
 
     def _origin(self, samples: Samples) -> CoordinateMapKey:
         """The map with a site for each of ``samples``, in order of batch index."""
+        if samples.origin is None and isinstance(samples.coords, UnknownCoords):
+            grid = samples.coords.grid._origins(samples.coords.cloud.samples, (0,) * self.D)
+            samples.origin = self._add(grid, samples)
         if samples.origin is None:
             batch = samples.coords[:, 0].floor().unique().int()
             if len(batch) and batch[0] < 0:

@@ -41,8 +41,6 @@ class Compiled:
         self.is_frozen, self.max_voxels = is_frozen, max_voxels
         forward, types = piece.program, piece.program.types
         self.backward = passes.differentiate(forward) if forward.needs_gradient else None
-        if self.backward is None and backend.name == "cuda":
-            forward = passes.read_joined(forward)
         self.forward, self.types = forward, (self.backward or forward).types
 
         def among(some: Sequence[int], kind: Kind) -> list[int]:

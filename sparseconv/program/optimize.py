@@ -30,11 +30,7 @@ def optimize_for_inference(
     it, graphs are captured as new sizes arrive.
     """
     model = _unwrapped("optimize_for_inference", model, max_voxels)
-    if dtype is not None and dtype not in checks.FLOATS:
-        raise TypeError(f"optimize_for_inference: dtype must be a float type, got {dtype}")
-    model = _copy_of(model).eval().requires_grad_(False)
-    model.zero_grad()
-    return ForInference(model if dtype is None else model.to(dtype), dtype, max_voxels)
+    return ForInference(frozen_copy("optimize_for_inference", model, dtype), dtype, max_voxels)
 
 
 def optimize_for_training(model: nn.Module, *, max_voxels: int | None = None) -> nn.Module:
@@ -52,6 +48,15 @@ def _unwrapped(op: str, model: nn.Module, max_voxels: int | None) -> nn.Module:
     if max_voxels is not None:
         checks.positive("max_voxels", max_voxels)
     return model._model if isinstance(model, ForTraining) else model
+
+
+def frozen_copy(op: str, model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """In eval mode and in any ``dtype``, with no gradients."""
+    if dtype is not None and dtype not in checks.FLOATS:
+        raise TypeError(f"{op}: dtype must be a float type, got {dtype}")
+    model = _copy_of(_unwrapped(op, model, None)).eval().requires_grad_(False)
+    model.zero_grad()
+    return model if dtype is None else model.to(dtype)
 
 
 def _copy_of(model: nn.Module) -> nn.Module:

@@ -20,13 +20,6 @@ from sparseconv.program.operations import (
 from sparseconv.program.program import ABSENT, Builder, Kind, Program, Step, Type
 
 
-def prune(program: Program) -> Program:
-    """Without the steps that no output needs."""
-    needed = program.sources_of(program.outputs)
-    steps = (step for step in program.steps if not needed.isdisjoint(step.outputs))
-    return program._replace(steps=tuple(steps))
-
-
 def fuse(program: Program) -> Program:
     """Each step takes in the one before it, where nothing else reads that and one kernel does both.
 
@@ -113,29 +106,6 @@ def _absorb_in_activation(program: Program, step: Step, maker: Any) -> tuple[Ste
 
 
 _ABSORBERS = {Normalise: _absorb_in_norm, Activate: _absorb_in_activation}
-
-
-def read_joined(program: Program) -> Program:
-    """Convolutions read both halves of a `Cat` where they lie. There is no gradient for that."""
-    halves = {
-        step.outputs[0]: step.inputs
-        for step in program.steps
-        if isinstance(step.operation, Cat) and len(step.inputs) == 2
-    }
-    for step in program.steps:
-        for place, value in enumerate(step.inputs):
-            is_whole = isinstance(step.operation, Convolve) and step.operation.groups == 1
-            if not (is_whole and place == Convolve.FEATS):
-                halves.pop(value, None)
-
-    def joined(step: Step) -> Step:
-        if isinstance(step.operation, Convolve) and (
-            parts := halves.get(step.inputs[Convolve.FEATS])
-        ):
-            return step._replace(inputs=_with_inputs(step, Convolve.FEATS, *parts))
-        return step
-
-    return prune(program._replace(steps=tuple(map(joined, program.steps))))
 
 
 class _Backward(Builder):

@@ -74,7 +74,7 @@ class Pending(Deferred):
 
     def computed(self) -> Tensor:
         if self.tensor is None:
-            self.tape.flush()
+            self.tape.compute()
         if self.tensor is None:
             raise RuntimeError("these features were never computed: their model's call failed")
         return self.tensor
@@ -116,10 +116,15 @@ class Proxy(Deferred, Tensor):
     dtype: Any = property(lambda self: self._pending.dtype)
     device: Any = property(lambda self: self._pending.device)
     is_cuda: Any = property(lambda self: self._pending.is_cuda)
-    shape: Any = property(lambda self: torch.Size((len(self), self._pending.shape[1])))
     ndim: Any = 2
     is_operand = False
     is_computed: Any = property(attrgetter("_pending.is_computed"))
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        """In a model that is being saved, the rows are no integer."""
+        sizes = self._pending.grid._sites.coords.shape[0], self._pending.shape[1]
+        return torch.Size(sizes) if isinstance(sizes[0], int) else sizes
 
     def dim(self) -> int:
         return 2
@@ -133,7 +138,7 @@ class Proxy(Deferred, Tensor):
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> int:
-        return self.shape.numel()
+        return len(self) * self._pending.shape[1]
 
     def is_floating_point(self) -> bool:
         return True

@@ -15,8 +15,9 @@ from sparseconv.backends.native import Native
 from sparseconv.functional.batch_statistics import track
 from sparseconv.program.arenas import Arenas
 from sparseconv.program.compiled import Compiled, Run
+from sparseconv.program.operations import Activate, Pool
 from sparseconv.program.pieces import Entry, Piece, split
-from sparseconv.program.program import ABSENT, Kind
+from sparseconv.program.program import ABSENT, Kind, Step
 
 LEAST_STEPS = 6  # a shorter piece gains less from the executor than copying in and out costs
 _MOST_RECORDS = 256
@@ -73,15 +74,19 @@ class Runner:
         updates: Sequence[Update],
         device: torch.device,
         started: list[Run],
+        is_first: bool,
     ) -> None:
-        """Put the ``wanted`` features into ``values``. It takes the run out of ``started``."""
+        """Put the ``wanted`` features into ``values``. It takes the run out of ``started``.
+
+        The record that ``is_first`` in a call may be all of it, and so what a saved program holds.
+        """
         form, tracked = _form(device), tuple(update.number for update in updates)
-        key = tuple(record[self._first :]), tuple(wanted), tracked, form
+        key = tuple(record[self._first :]), tuple(wanted), tracked, form, is_first
         if key != self._latest[0]:
             schedule = self._schedules.pop(key, None)
             if schedule is None:
                 pieces = split(record, wanted, tracked)
-                schedule = [self._prepared(piece, values, device) for piece in pieces]
+                schedule = [self._prepared(piece, values, device, is_first) for piece in pieces]
             self._schedules[key], self._latest = schedule, (key, schedule)
             if len(self._schedules) > _MOST_RECORDS:
                 self._expected.clear()
@@ -103,12 +108,13 @@ class Runner:
                 self._execute(piece, values, updates, started)
 
     def _prepared(
-        self, piece: Piece, values: Sequence[Any], device: torch.device
+        self, piece: Piece, values: Sequence[Any], device: torch.device, is_first: bool
     ) -> Piece | Compiled:
         backend, types = backends.backend_for(device), piece.program.types
         steps = [s for s in piece.program.steps if types[s.outputs[0]].kind is Kind.FEATURES]
         dtypes = {types[step.outputs[0]].dtype for step in steps}
-        if not isinstance(backend, Native) or len(steps) < LEAST_STEPS:
+        needs_its_bits = is_first and self._is_frozen and any(map(_twin_rounds_otherwise, steps))
+        if not isinstance(backend, Native) or (len(steps) < LEAST_STEPS and not needs_its_bits):
             return piece
         if any(backend.fused_norm(torch.empty(0, dtype=dtype)) is None for dtype in dtypes):
             return piece
@@ -133,6 +139,12 @@ class Runner:
             grids = {n: compiled.types[v].grid for v, n in entries.items() if n in found}
             found = {number: each for number, each in found.items() if run.rows[grids[number]] > 1}
         _commit(updates, found)
+
+
+def _twin_rounds_otherwise(step: Step) -> bool:
+    if isinstance(step.operation, Activate):
+        return step.operation.function not in ("none", "relu")
+    return isinstance(step.operation, Pool) and step.operation.reduction in ("sum", "mean")
 
 
 def _check_residents(piece: Piece, values: Sequence[Any]) -> None:

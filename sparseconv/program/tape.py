@@ -59,7 +59,7 @@ class Tape:
         self._runner, self._weights, self.dtype = runner, weights, dtype
         self._device = weights.device
         self._gpu = self._device.index if self._device.type == "cuda" else None
-        self.is_paused = True
+        self.is_paused = self._is_first = True
         self._clear()
 
     def begin(self, keys: Any) -> None:
@@ -281,11 +281,15 @@ class Tape:
             return self._step(ops.RectifiedMax, (), values, *form)
         return self._step(ops.Pool, arguments, values, *form)
 
-    def dense(self, feats: Pending, layout: DenseLayout) -> Pending | None:
+    def dense(self, feats: Pending, layout: DenseLayout) -> Tensor | None:
         """In training the model holds ``feats``, so its program would end before this step."""
-        grid, size = feats.grid, feats.shape[1] * math.prod(layout.shape)
-        if feats.requires_grad or not 0 < layout.samples * size <= _MOST_DENSE:
+        sizes = layout.sizes(feats.shape[1])
+        if feats.requires_grad or not 0 < math.prod(sizes) <= _MOST_DENSE:
             return None
+        return self._dense(feats, layout).computed().view(sizes)
+
+    def _dense(self, feats: Pending, layout: DenseLayout) -> Pending:
+        grid, size = feats.grid, feats.shape[1] * math.prod(layout.shape)
         values = self._grid(grid), feats.number
         origins = grid._origins(layout.samples, grid.stride)
         return self._step(ops.Dense, (layout,), values, feats.dtype, size, origins)
@@ -360,6 +364,10 @@ class Tape:
 
     # Running
 
+    def compute(self) -> None:
+        """Something needs the values of pending features."""
+        self.flush()
+
     def flush(self) -> None:
         """Compute all features that are still referred to, and update the running statistics."""
         if self._opening and not self.is_paused:
@@ -378,7 +386,8 @@ class Tape:
         wanted = [each.number for each in alive]
         values = self._all_values()
         record = self._entries, self._opening, values
-        self._runner.run(*record, wanted, self._updates, self._device, self._started)
+        is_first, self._is_first = self._is_first, False
+        self._runner.run(*record, wanted, self._updates, self._device, self._started, is_first)
         for each in alive:
             each.resolve(values[each.number])
 

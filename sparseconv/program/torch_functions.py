@@ -75,6 +75,11 @@ def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = 
     return input if 0 <= p <= 1 and not (training and p) else None
 
 
+@_records(torch.flatten, Tensor.flatten)
+def _flatten(input: Any, start_dim: Any = 0, end_dim: Any = -1, *more: Any, **others: Any) -> Any:
+    return input if not (more or others) and {start_dim, end_dim} <= {1, -1} else None
+
+
 def _sum(in_place: bool) -> Callable[..., Any]:
     def record(input: Any, other: Any, *more: Any, **others: Any) -> Any:
         if more or others or not all(isinstance(x, Tensor) and x.ndim == 2 for x in (input, other)):

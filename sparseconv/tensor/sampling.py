@@ -18,6 +18,7 @@ from sparseconv.blas._matrix import SparseMatrix, fixed
 from sparseconv.blas._products import Engine, multiply
 from sparseconv.functional.pooling import group_matrix, pool
 from sparseconv.geometry.grid import Grid, distinct
+from sparseconv.geometry.unknown import UnknownCoords
 
 _REDUCTIONS = ("mean", "sum", "max", "first")
 
@@ -29,6 +30,8 @@ def check_reduction(op: str, reduce: str) -> None:
 
 def merge_sites(coords: Tensor, stride: tuple[int, ...]) -> tuple[Grid, Tensor | None]:
     """The grid of integer ``coords``, and each row's site. That is None if no row repeats."""
+    if isinstance(coords, UnknownCoords):  # a saved program refuses repeats when it runs
+        return Grid(coords, stride=stride), None
     checks.integer_coords(coords)
     sites, backend = Sites(checks.to_int32("coords", coords)), backends.select(coords)
     if backend.is_traced:  # and so cannot know whether any repeats

@@ -15,12 +15,14 @@ from sparseconv.backends.torch_internals import assume
 from sparseconv.functional import dense, recording
 from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
+from sparseconv.geometry.unknown import UnknownCoords
 
 
 def to_dense(feats: Operand, grid: Grid, layout: DenseLayout) -> Tensor:
     """Callers have checked that every site has a place in ``layout``."""
-    if (recorder := recording.recorder_of(feats)) and (out := recorder.dense(feats, layout)):
-        return out.computed().view(layout.sizes(feats.shape[1]))
+    recorder = recording.recorder_of(feats)
+    if recorder is not None and (out := recorder.dense(feats, layout)) is not None:
+        return out
     return dense.to_dense(recording.computed(feats), grid, layout)
 
 
@@ -41,6 +43,8 @@ def layout_of(grid: Grid, shape: PerAxis | None, origin: Sequence[int] | None) -
 
 def holding(grid: Grid, size: tuple[int, ...] | None, start: tuple[int, ...]) -> tuple[int, ...]:
     """``size`` once every site is seen to lie in it, or else the least that holds them."""
+    if size is not None and isinstance(grid._sites.coords, UnknownCoords):
+        return size  # a saved program looks at its sites when it runs
     coords = grid._sites.coords[:, 1:].long()
     index = (coords - coords.new_tensor(start)) // coords.new_tensor(grid.stride)
 

@@ -10,6 +10,7 @@
 namespace sparseconv::bindings {
 
 void define_runtime(py::module_& module);
+void define_saved(py::module_& module);
 
 template <class... Extra>
 void define_shared(py::module_& module, const Extra&... extra) {
@@ -42,6 +43,7 @@ void define_shared(py::module_& module, const Extra&... extra) {
   module.def("route", &route, extra...);
   define_operations(module, extra...);
   define_runtime(module);
+  define_saved(module);
 }
 
 }  // namespace sparseconv::bindings

@@ -14,6 +14,7 @@ from sparseconv.backends.contract import Sites
 from sparseconv.backends.torch_internals import version_of
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.shape import Shape
+from sparseconv.geometry.unknown import UnknownCoords
 from sparseconv.spconv._left_out import refuse_fx
 from sparseconv.tensor import scatter
 from sparseconv.tensor.repeats import Repeats
@@ -106,6 +107,8 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
 
 def _surveyed(indices: Tensor, shape: tuple[int, ...] | None) -> Level:
     """Pickles name this function, so it keeps its name and arguments."""
+    if isinstance(indices, UnknownCoords):  # a saved program checks the samples when it runs
+        return Level(Grid(indices, batch_size=0, shape=shape), None)
     checks.integer_coords(indices)
     sites, dims = Sites(checks.to_int32("indices", indices)), indices.shape[1] - 1
     repeated_row, least_batch, batch_size = backends.select(indices).survey(sites)
