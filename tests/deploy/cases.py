@@ -168,6 +168,11 @@ CASES = {
     "classifier": Case(lambda: sc.models.ResNet(CHANNELS, 5, (1, 1), (8, 16))),
     "every layer": Case(lambda: support.EveryLayer(CHANNELS)),
     "grouped": Case(grouped),
+    "subdividing": Case(
+        lambda: sc.nn.Sequential(
+            sc.nn.Conv3d(CHANNELS, 4, 2, 2), sc.nn.Subdivide(2), sc.nn.Conv3d(4, 3, 3)
+        )
+    ),
     "detector": Case(native_detector, as_bounded, inside=True),
     "minkowski U-Net": Case(
         lambda: networks.MinkUNet(CHANNELS, 5, networks.small_variant()), networks.minkowski
