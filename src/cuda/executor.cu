@@ -82,7 +82,7 @@ class Capture {
     if (!by_device.count(beside.device)) {
       Lanes lanes;
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int priority = lane == kTrailing ? 0 : lane == kMain || lane == kPacking ? -1 : -2;
+        const int priority = is_geometry(Lane(lane)) ? -1 : 0;
         lanes[lane] = {beside.device, new_stream(priority, beside)};
       }
       by_device[beside.device] = lanes;
@@ -100,45 +100,22 @@ __global__ void separate() {}
 
 __global__ void write_status(CellStatus* status, int rows) { *status = {rows, rows, 0}; }
 
-// A copy and an event in the graph would hold up all of its lanes.
-__global__ void report(const CellStatus* statuses, int count, CellStatus* copies,
-                       volatile uint32_t* reports) {
-  for (int i = threadIdx.x; i < count; i += blockDim.x) copies[i] = statuses[i];
-  __threadfence_system();
-  __syncthreads();
-  if (threadIdx.x == 0) *reports = *reports + 1;
-}
-
-template <class T>
-Owned<T*, cudaFreeHost> pinned(size_t count) {
-  T* memory;
-  check(cudaMallocHost(&memory, std::max<size_t>(count, 1) * sizeof(T)));
-  return Owned<T*, cudaFreeHost>(memory);
-}
-
 }  // namespace
 
-// The first stage's graph copies the statuses to the host as soon as the grids are made, and then
-// counts that report.
+// The graph copies the statuses to pinned memory as soon as the grids are made, and then signals.
 struct Executor::Graphs {
   std::map<int, Replay> by_stage;
+  Event reported = new_event();
   Owned<CellStatus*, cudaFreeHost> statuses;
-  Owned<uint32_t*, cudaFreeHost> reports = pinned<uint32_t>(1);
-  uint32_t runs = 0;
-  Event finished = new_event();
 
-  explicit Graphs(size_t grids) : statuses(pinned<CellStatus>(grids)) { *reports = 0; }
-
-  // A run that nobody waited for may still be about to report.
-  ~Graphs() { Deleter<cudaEventSynchronize>()(finished.get()); }
-
-  void await_report() const {
-    const volatile uint32_t* count = reports.get();
-    cudaError_t state = cudaErrorNotReady;
-    while (*count != runs && state == cudaErrorNotReady) state = cudaEventQuery(finished.get());
-    if (state != cudaErrorNotReady) check(state);
-    std::atomic_thread_fence(std::memory_order_acquire);
+  explicit Graphs(size_t grids) {
+    CellStatus* pinned;
+    check(cudaMallocHost(&pinned, std::max<size_t>(grids, 1) * sizeof(CellStatus)));
+    statuses.reset(pinned);
   }
+
+  // A run that nobody waited for may still be about to write the statuses.
+  ~Graphs() { Deleter<cudaEventSynchronize>()(reported.get()); }
 };
 
 void upload(const void* from, Bytes to, Stream stream) {
@@ -175,22 +152,22 @@ void Executor::run(int stage, Stream stream) {
       if (task.run) {
         run(task, lane);
       } else {
-        launch<report>({1, 32, lane}, statuses_in_arena(), int(plan_->grids.size()),
-                       graphs_->statuses.get(), graphs_->reports.get());
+        check(cudaMemcpyAsync(graphs_->statuses.get(), statuses_in_arena(),
+                              plan_->grids.size() * sizeof(CellStatus), cudaMemcpyDeviceToHost,
+                              native(lane)));
+        check(cudaEventRecordWithFlags(graphs_->reported.get(), native(lane),
+                                       cudaEventRecordExternal));
       }
       done[index] = event_after(lane);
     }
     replay = capture.finish();
   }
   check(cudaGraphLaunch(replay.get(), native(stream)));
-  if (stage > 0) return;
-  ++graphs_->runs;
-  check(cudaEventRecord(graphs_->finished.get(), native(stream)));
 }
 
 std::vector<CellStatus> Executor::statuses(Stream) {
   if (!graphs_) throw std::logic_error("the plan has not run");
-  graphs_->await_report();
+  check(cudaEventSynchronize(graphs_->reported.get()));
   return {graphs_->statuses.get(), graphs_->statuses.get() + plan_->grids.size()};
 }
 

@@ -78,13 +78,13 @@ View view_for(const Convolution& c, Settings settings) {
   if (!is_implicit(c, settings)) return View::kPairs;
   const auto [offsets, rows] = std::pair(c.weight.offsets, c.map.links.rows.capacity);
   if (!rows || offsets == 1 || offsets > kMaxSortedOffsets) return View::kNone;
-  // Where each offset fills whole MMAs, or in true fp32 whole stages, skipping one changes no bit.
-  // Only then may the choice depend on the number of rows, and not if they are summed by tile.
-  const int whole = product_of(c.feats.dtype, settings) == Product::kFloat32 ? 128 : 32;
-  const bool optional =
-      offsets <= 8 && c.weight.groups == 1 && c.weight.in * size_of(c.feats.dtype) % whole == 0;
+  // Where each offset fills whole MMAs, skipping one changes no bit. Only then may the choice
+  // depend on the number of rows, and not if they are summed by tile, or in true fp32.
+  const bool optional = offsets <= 8 && c.weight.groups == 1 && !c.sums.partials.data &&
+                        c.weight.in * size_of(c.feats.dtype) % 32 == 0 &&
+                        product_of(c.feats.dtype, settings) != Product::kFloat32;
   const bool pays = double(rows) * offsets * c.weight.in * c.weight.out >= kWorthSorting;
-  return !optional || pays || c.sums.partials.data ? View::kTiles : View::kNone;
+  return !optional || pays ? View::kTiles : View::kNone;
 }
 
 size_t partials_bytes(const Convolution& c, Settings settings) {

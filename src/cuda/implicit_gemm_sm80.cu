@@ -34,15 +34,15 @@ struct Shape {
 
   // A stage's features, its weights, and for each slab the lanes that copied a neighbour.
   static constexpr int kWeightsAt = kTileRows * kStageChunks * kChunkBytes;
-  static constexpr int kLanesAt = kWeightsAt + kStageChunks * (kVectors + 2) * kChunkBytes;
-  static constexpr int kStageBytes = round_up(kLanesAt + kSlabs * 4, 64);
+  static constexpr int kLanesAt = kWeightsAt + kStageChunks * kVectors * kChunkBytes;
+  static constexpr int kStageBytes = round_up(kLanesAt + kSlabs * 4, 128);
 
-  // The swizzle and the padding spread accesses over the banks.
+  // The swizzle spreads accesses over the banks.
   __device__ static constexpr int chunk_at(int row, int index) {
     return (row * kStageChunks + (index ^ row / 2 % kStageChunks)) * kChunkBytes;
   }
   __device__ static constexpr int weights_at(int index) {
-    return kWeightsAt + (index * kVectors + (kSplit ? index / 2 * 4 : index * 2)) * kChunkBytes;
+    return kWeightsAt + index * kVectors * kChunkBytes;
   }
 };
 
@@ -86,12 +86,12 @@ class Gatherer {
         loading_(p.packed.row_chunks),
         copying_(p.packed.row_chunks) {
     const int warp = threadIdx.x / 32, row = 16 * warp + threadIdx.x % 32 / kStageChunks;
-    const int column = threadIdx.x % kStageChunks, vector = threadIdx.x / kStageChunks;
+    const int column = threadIdx.x % kStageChunks, vector = first_vector();
     const int place = entry.tile * kTileRows + row;
     rows_left_ = kept(used_rows - place), sources_ = p.tiles.sources + place;
     weights_ = reinterpret_cast<const std::byte*>(p.packed.of_panel(panel) + vector);
     feats_target_ = kept(ring + S::chunk_at(row, column));
-    weights_target_ = kept(ring + S::weights_at(column) + vector * kChunkBytes);
+    weights_target_ = kept(ring + S::weights_at(threadIdx.x % 32 / 8) + vector * kChunkBytes);
     lanes_target_ = kept(ring + S::kLanesAt + 4 * warp);
   }
 
@@ -125,17 +125,21 @@ class Gatherer {
     }
     constexpr int kAtOnce = S::kThreads / kStageChunks;
     const int real = offset_at(p, copying_) * p.packed.row_chunks + copying_.chunk;
-    const int chunk = copying_.nth < offsets_ ? real : p.packed.chunks - kZeroChunks;
+    const int own = copying_.nth < offsets_ ? real : p.packed.chunks - kZeroChunks;
+    const int chunk = __shfl_sync(kAllLanes, own, threadIdx.x % 32 / 8);
     const std::byte* source = weights_ + int64_t(chunk) * (S::kVectors * kChunkBytes);
 #pragma unroll
     for (int n = 0; n < S::kVectors; n += kAtOnce) {
-      if (n + kAtOnce <= S::kVectors || threadIdx.x / kStageChunks + n < S::kVectors)
+      if (n + kAtOnce <= S::kVectors || first_vector() + n < S::kVectors)
         copy_vector(weights_target_ + stage + n * kChunkBytes, source + n * kChunkBytes);
     }
     copying_.advance(p.packed.row_chunks, whole_);
   }
 
  private:
+  // Eight adjacent lanes copy a whole cache line of one chunk's weights, which is one request.
+  __device__ static int first_vector() { return threadIdx.x / 32 * 8 + threadIdx.x % 8; }
+
   __device__ int offset_at(const ImplicitGemm& p, Position position) const {
     const int listed = __shfl_sync(kAllLanes, own_offset_, position.nth);
     return p.tiles.schedule ? listed : position.nth;
@@ -160,7 +164,7 @@ class Multiplier {
     lanes_ = kept(ring + S::kLanesAt + first_row / 16 * 4);
   }
 
-  __device__ void add(int stage, float (&sums)[2][S::kWarpWidth / 2]) const {
+  __device__ void add(int stage, float (&sums)[2][S::kWarpWidth / 2]) {
     unsigned lanes[2];
     asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
                  : "=r"(lanes[0]), "=r"(lanes[1])
@@ -182,7 +186,7 @@ class Multiplier {
         uint32_t floats[2][4], a[kParts][4];
         load_feats(slab, 0, floats[0]), load_feats(slab, 1, floats[1]);
         split_fragments(floats, a);
-        float own[S::kWarpWidth / 2] = {};
+        float* own = steps_[slab];
 #pragma unroll
         for (int term = 0; term < kTerms; ++term) {
 #pragma unroll
@@ -190,7 +194,7 @@ class Multiplier {
             mma(own + 4 * n, a[left_part(term)], b[right_part(term)][n / 2] + n % 2 * 2);
         }
 #pragma unroll
-        for (int i = 0; i < S::kWarpWidth / 2; ++i) sums[slab][i] += own[i];
+        for (int i = 0; i < S::kWarpWidth / 2; ++i) carry(own[i], sums[slab][i]);
       }
     } else {
 #pragma unroll
@@ -217,6 +221,7 @@ class Multiplier {
 
  private:
   uint32_t feats_[2], weights_, lanes_;
+  float steps_[2][S::kWarpWidth / 2] = {};
 };
 
 template <class S, bool Sums>
@@ -231,7 +236,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   const int stages = p.stages_of<kStageChunks>(p.offsets_of(entry)), warp = threadIdx.x / 32;
   const int first_row = warp % 4 * 32, first_column = warp / 4 * S::kWarpWidth;
   Gatherer<S> gatherer(p, entry, panel, used_rows, ring);
-  const Multiplier<S> multiplier(first_row, first_column, ring);
+  Multiplier<S> multiplier(first_row, first_column, ring);
 
   // Row numbers are loaded a whole lap of the ring ahead, all at once: to wait for one load is to
   // wait for every later one too.
@@ -298,9 +303,9 @@ struct Choice {
 };
 
 using Choices =
-    std::conditional_t<kSplit, std::tuple<Choice<32, 1, 4, 2, 700>, Choice<64, 2, 3, 2, 1100>>,
-                       std::tuple<Choice<32, 1, 3, 3, 260>, Choice<64, 2, 4, 2, 380>,
-                                  Choice<96, 1, 3, 2, 520>, Choice<128, 2, 3, 2, 560>>>;
+    std::conditional_t<kSplit, std::tuple<Choice<32, 1, 2, 3, 700>, Choice<64, 1, 2, 2, 1100>>,
+                       std::tuple<Choice<32, 1, 2, 4, 260>, Choice<64, 1, 2, 3, 380>,
+                                  Choice<96, 1, 2, 3, 520>, Choice<128, 2, 3, 2, 560>>>;
 
 }  // namespace
 

@@ -271,7 +271,7 @@ __device__ void start_float_products(const typename S::Stage& stage, int first_r
                 add || i > 0);
     } else {
       const int vector = i % 2 * 4 * S::kVectors + right_part(i / 2) * S::kWidth;
-      wgmma<Op>(parts[i % 2][left_part(i / 2)], weights_at<S>(stage, vector), sums[0], i > 0);
+      wgmma<Op>(parts[i % 2][left_part(i / 2)], weights_at<S>(stage, vector), sums[0], true);
     }
   }
   cute::warpgroup_commit_batch();
@@ -305,7 +305,7 @@ __device__ void multiply_job(typename S::Stages& ring, typename S::Stages::Turn&
     constexpr bool kSplit = kProduct == Product::kFloat32;
     float own[1][S::kWidth / 2];
 #pragma unroll
-    for (int i = 0; i < (kSplit ? S::kWidth / 2 : 0); ++i) sums[0][i] = 0;
+    for (int i = 0; i < (kSplit ? S::kWidth / 2 : 0); ++i) sums[0][i] = own[0][i] = 0;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       start_float_products<S>(ring.await_full(turn), first_row, stage > 0, kSplit ? own : sums);
@@ -314,7 +314,7 @@ __device__ void multiply_job(typename S::Stages& ring, typename S::Stages::Turn&
       ring.release(turn.slot);
       turn.advance();
 #pragma unroll
-      for (int i = 0; i < (kSplit ? S::kWidth / 2 : 0); ++i) sums[0][i] += own[0][i];
+      for (int i = 0; i < (kSplit ? S::kWidth / 2 : 0); ++i) carry(own[0][i], sums[0][i]);
     }
   }
 }

@@ -38,13 +38,21 @@ using Value = std::conditional_t<P == Product::kFloat16, __half,
 enum Part { kHigh, kMiddle, kLow, kParts };
 
 // The products that are kept, from the least. Tensor cores round toward zero as they add, so these
-// start from zero at each step, and their sum is added to the running one outside.
+// are summed apart at each step, and `carry` then adds that to the running sum.
 constexpr int kTerms = 6;
 SC_HOST_DEVICE constexpr Part left_part(int term) {
   return term == 0 ? kLow : term == 2 || term == 3 ? kMiddle : kHigh;
 }
 SC_HOST_DEVICE constexpr Part right_part(int term) {
   return term == 1 ? kLow : term == 2 || term == 4 ? kMiddle : kHigh;
+}
+
+// Kahan's summation: what rounding loses stays in `step`, where the next products begin. Without
+// the bounds, an infinite sum would become a NaN.
+__device__ inline void carry(float& step, float& sum) {
+  constexpr float kBound = 0x1p100f;
+  const float next = sum + step;
+  step = fminf(fmaxf(step - (next - sum), -kBound), kBound), sum = next;
 }
 
 // Two values as pairs of bfloat16 whose sums they are, exactly.

@@ -144,7 +144,7 @@ void lower_weight_gradient(Builder& builder, const Step& step) {
   };
   const View view = view_for_gradient(out_of(Frame(builder.plan)));
   const int viewed = builder.view(in[0], view);
-  builder.add(kTrailing, [=](Frame& f, Context& context) {
+  builder.add(kMain, [=](Frame& f, Context& context) {
     Map map{f.links(in[0])};
     map[view] = f.bytes(viewed);
     weight_gradient(f.matrix(in[1]), f.matrix(in[2]), map, out_of(f), context);
@@ -183,7 +183,7 @@ void lower_norm_backward(Builder& builder, const Step& step) {
 }
 
 void lower_sum_rows(Builder& builder, const Step& step) {
-  builder.add(kTrailing, [&step](Frame& f, Context& context) {
+  builder.add(kMain, [&step](Frame& f, Context& context) {
     sum_rows(f.matrix(step.inputs.at(0)), f.floats(step.outputs[0]), context);
   });
 }
@@ -225,7 +225,7 @@ void lower_columns(Builder& builder, const Step& step) {
 void lower_add_arrays(Builder& builder, const Step& step) {
   const auto in = exactly<2>(step.inputs);
   const int64_t size = builder.type(in[0]).size;
-  builder.add(kTrailing, [=, &step](Frame& f, Context& context) {
+  builder.add(kMain, [=, &step](Frame& f, Context& context) {
     activate({f.floats(in[0]), size, 1}, f.floats(in[1]), {}, f.floats(step.outputs[0]), context);
   });
 }

@@ -8,9 +8,8 @@
 namespace sparseconv::runtime {
 namespace {
 
-// The main lane may be this many tasks past a trailing one before it needs that one's memory, and
-// the other lanes so many ahead of it.
-constexpr int kTrailingLead = 6, kLead = 48;
+// The other lanes may be this many tasks ahead of the main one.
+constexpr int kLead = 48;
 
 // The first and last task during which a buffer must keep its contents.
 struct Lifetime {
@@ -27,10 +26,9 @@ std::vector<Lifetime> lifetimes(const Plan& plan) {
   for (int stage = 0, begin = 0, end = 0; stage < int(plan.program.stages.size()); ++stage) {
     for (begin = end; end < count && plan.tasks[end].stage == stage; ++end) {
       const Lane lane = plan.tasks[end].lane;
-      int first = lane == kMain || lane == kTrailing ? end : std::max(begin, end - kLead);
+      int first = lane == kMain ? end : std::max(begin, end - kLead);
       if (stage == 0 && is_geometry(lane)) first = begin;
-      for (const int buffer : plan.tasks[end].buffers)
-        lives[buffer].cover(first, end + (lane == kTrailing) * kTrailingLead);
+      for (const int buffer : plan.tasks[end].buffers) lives[buffer].cover(first, end);
     }
     const Stage& ends = plan.program.stages[stage];
     for (const int value : ends.inputs) lives[value].cover(begin, stage ? begin : count);

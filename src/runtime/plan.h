@@ -11,8 +11,8 @@
 namespace sparseconv::runtime {
 
 // Grids, maps and packed weights depend on no features, so their lanes run ahead of the main one.
-// Nothing waits for a weight gradient, so that lane trails it.
-enum Lane { kMain, kGrids, kMaps, kLastMaps = kMaps + 4, kPacking, kTrailing, kLanes };
+// Weight gradients have no lane of their own: beside the rest, they take as long and more memory.
+enum Lane { kMain, kGrids, kMaps, kLastMaps = kMaps + 4, kPacking, kLanes };
 
 constexpr bool is_geometry(Lane lane) { return lane >= kGrids && lane <= kLastMaps; }
 

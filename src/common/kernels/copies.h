@@ -91,6 +91,14 @@ using Pointee = std::remove_pointer_t<Pointer>;
 
 void copy_columns(Matrix from, int first, Matrix to, int at, int width, const Context& context) {
   if (context.is_dry || !to.rows) return;
+  const int sizes = from.cols | first | to.cols | at | width, per = 8 / size_of(from.dtype);
+  const uintptr_t starts = uintptr_t(from.data) | uintptr_t(to.data);
+  if (!kOnHost && from.dtype == to.dtype && sizes % kVectorWidth && !(sizes % per) &&
+      !(starts % 8)) {
+    from.dtype = to.dtype =
+        DType::kFloat64;  // no whole vectors, but at least eight bytes at a time
+    from.cols /= per, first /= per, to.cols /= per, at /= per, width /= per;
+  }
   with_pointers(from, to, [&](auto* source, auto* target) {
     copy_typed(source + first, from, from.cols - first, target + at, to, width, context);
   });
