@@ -42,9 +42,20 @@ def hooked(module: nn.Module) -> bool:
     )
 
 
-def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
-    """``module(...)`` becomes ``call(...)``, as with ``module.compile()``."""
-    module._compiled_call_impl = call
+@contextmanager
+def calling(replacements: list[tuple[dict[str, Any], Callable[..., Any]]]) -> Iterator[None]:
+    """Inside, the module of each ``__dict__`` is called by way of the function beside it.
+
+    That is how ``module.compile()`` works, so one that is compiled stays as it is.
+    """
+    for state, call in replacements:
+        state.setdefault("_compiled_call_impl", call)
+    try:
+        yield
+    finally:
+        for state, call in replacements:
+            if state.get("_compiled_call_impl") is call:
+                del state["_compiled_call_impl"]
 
 
 call_usually: Callable[..., Any] = nn.Module._call_impl
@@ -56,6 +67,11 @@ def weight_and_bias(module: Any, weight: str = "weight") -> tuple[Any, Any]:
         return module._parameters[weight], module._parameters["bias"]
     except KeyError:  # parametrised, pruned or replicated
         return getattr(module, weight), module.bias
+
+
+def norm_vectors(bn: Any) -> tuple[Any, Any, Any, Any]:
+    """The running mean and variance, the weight and the bias."""
+    return bn._buffers["running_mean"], bn._buffers["running_var"], *weight_and_bias(bn)
 
 
 def share_state(wrapper: nn.Module, model: nn.Module) -> None:
@@ -86,6 +102,15 @@ def is_watched() -> bool:
         or is_transforming()
         or is_jit_tracing()
     )
+
+
+# Older versions of torch cannot tell.
+_frame_callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+
+
+def is_under_compile() -> bool:
+    """Also in a function that `torch.compile` gave up on, since it compiles what that one calls."""
+    return torch.compiler.is_compiling() or _frame_callback() is not None
 
 
 def is_profiling() -> bool:
@@ -193,10 +218,10 @@ def dispatching_as(keys: tuple[Any, Any]) -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*pair)
 
 
-def stand_in(kind: type[Tensor], columns: int, dtype: torch.dtype, device: torch.device) -> Any:
+def stand_in(kind: type[Tensor], dtype: torch.dtype, device: torch.device) -> Any:
     """A matrix with no memory, whose sizes C++ must ask ``__torch_dispatch__`` for."""
     tensor = Tensor._make_wrapper_subclass(
-        kind, (0, columns), dtype=dtype, device=device, dispatch_sizes_strides_policy="sizes"
+        kind, (0, 0), dtype=dtype, device=device, dispatch_sizes_strides_policy="sizes"
     )
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor

@@ -38,7 +38,7 @@ class SavingTape(Tape):
     def __init__(self, op: str, model: nn.Module, dtype: torch.dtype | None, samples: int) -> None:
         # No weight is resident, so each is an input that the record keeps for itself.
         weights = Weights(nn.Module())
-        weights.device = self.device = Weights(model).device
+        weights.device = Weights(model).device
         no_runner: Any = None
         super().__init__(no_runner, weights, dtype)
         self.op, self.samples, self._locator = op, samples, Locator(model)
@@ -69,7 +69,7 @@ class SavingTape(Tape):
         no_sites: Any = None
         grid = Grid._of(no_sites, stride, self.samples)
         grid._store.sites = Sites(coords := UnknownCoords.of(self, grid))
-        features = Pending(self, grid, dtype, channels, self.device)
+        features = Pending(self, grid, dtype, channels)
         entry = None, None, (), Kind.FEATURES, dtype, channels, super()._grid(grid), False
         features.number, features.requires_grad = self._add(entry), False
         return features.as_tensor(), coords
@@ -117,14 +117,20 @@ class SavingTape(Tape):
         self.places.append(self._locator.here())
         return super()._step(kind, *fields)
 
+    def _like(self, *fields: Any) -> Pending:
+        self.places.append(self._locator.here())
+        return super()._like(*fields)
+
     def dense(self, feats: Pending, layout: DenseLayout) -> Tensor:
         sizes = tuple(layout.sizes(feats.shape[1]))
         return UnknownDense.of(self._dense(feats, layout), sizes)
 
-    def normalise(self, feats: Pending, norm: Any, tracking: Any) -> Pending | None:
+    def normalise(
+        self, feats: Pending, norm: Any, tracking: Any, in_place: bool = False
+    ) -> Pending | None:
         if tracking is not None and norm.mean is not None:
             self.refuse("it is a norm in training mode, which changes its statistics")
-        return super().normalise(feats, norm, tracking)
+        return super().normalise(feats, norm, tracking, in_place)
 
 
 class UnknownDense(Unknown):
@@ -166,7 +172,7 @@ def _copied(func: Any, feats: Pending, args: Any, kwargs: Any) -> Pending:
         return feats.tape.convert(feats, result.dtype)
     if result is probe:
         return feats
-    copy = Pending(feats.tape, feats.grid, feats.dtype, feats.shape[1], feats.device)
+    copy = Pending(feats.tape, feats.grid, feats.dtype, feats.shape[1])
     copy.number, copy.requires_grad = feats.number, False
     return copy
 

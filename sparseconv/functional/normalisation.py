@@ -58,6 +58,10 @@ def batch_norm(
 
     Fewer than two rows say nothing of the variance, and leave the running statistics alone.
     """
+    if isinstance(feats, Deferred) and residual is None and not relu and is_plain(bn):
+        recorder = feats.recorder()
+        if recorder is not None and (out := recorder.batch_norm(feats, bn)) is not None:
+            return out
     try:
         norm, tracking = state_of(bn, feats, feats.shape[1])
     except TypeError:
@@ -66,12 +70,7 @@ def batch_norm(
             raise
         return batch_norm(feats.to(state.dtype), bn, residual, relu)
     if is_plain(bn):
-        if isinstance(feats, Deferred):
-            recorder = feats.recorder() if residual is None and not relu else None
-            if recorder is not None and (out := recorder.normalise(feats, norm, tracking)):
-                return out
-            feats = feats.computed()
-        return normalise(feats, norm, tracking, residual, relu)
+        return normalise(computed(feats), norm, tracking, residual, relu)
     if type(bn) is nn.SyncBatchNorm and bn.training and not torch.compiler.is_compiling():
         return sync_batch_norm(computed(feats), bn, residual, relu)
     return Epilogue(None, None, residual, relu).apply(bn(as_tensor(feats)))

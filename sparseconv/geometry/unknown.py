@@ -54,7 +54,7 @@ class Unknown(Tensor):
 
     @classmethod
     def _new(cls, cloud: AnyCloud, shape: tuple[Any, ...], dtype: torch.dtype) -> Any:
-        tensor = torch_internals.stand_in(cls, 0, dtype, cloud.device)
+        tensor = torch_internals.stand_in(cls, dtype, cloud.device)
         tensor.cloud, tensor._shape, tensor._dtype = cloud, shape, dtype
         return tensor
 

@@ -85,7 +85,7 @@ class ConvNormAct(nn.Module):
         if (recorder := recording.current()) is not None:  # whose passes fuse the steps again
             route = conv._geometry, inputs, outputs, conv.groups, False
             if (sums := recorder.convolve(feats, weight, bias, *route)) is not None:
-                return self._finished(normalisation.batch_norm(sums, bn), outputs, residual)
+                return self._recorded(recorder, sums, bn, residual)
         feats, kmap = computed(feats), conv._geometry.kernel_map(inputs, outputs)
         added = computed(_residual(residual, outputs, conv.out_channels, feats.dtype))
         if not normalisation.is_plain(bn):
@@ -94,6 +94,19 @@ class ConvNormAct(nn.Module):
         state, tracking = normalisation.state_of(bn, feats, conv.out_channels)
         epilogue = Epilogue(bias, state, added, self.activation)
         return on_grid(unit(feats, weight, kmap, conv.groups, epilogue, tracking), outputs)
+
+    def _recorded(
+        self, recorder: Any, sums: Operand, bn: Any, residual: SparseTensor | None
+    ) -> SparseTensor:
+        """Nothing else has ``sums``, so each step can take their place."""
+        grid = sums.grid
+        if not normalisation.is_plain(bn) or recorder.batch_norm(sums, bn, True) is None:
+            return self._finished(normalisation.batch_norm(sums, bn), grid, residual)
+        if residual is not None:
+            return self._finished(sums, grid, residual)
+        if self.activation:
+            recorder.activate(sums, "relu", 0.0, True)
+        return on_grid(sums, grid)
 
     def _finished(self, feats: Operand, grid: Grid, residual: SparseTensor | None) -> SparseTensor:
         if residual is not None:

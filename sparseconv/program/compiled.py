@@ -61,6 +61,10 @@ class Compiled:
         self.times_planned = 0
         self._reached: dict[tuple[bool, ...], list[bool]] = {}
 
+    def has_its_weights(self) -> bool:
+        """False once their storage was freed or resized."""
+        return [*map(Tensor.data_ptr, self.residents)] == self.addresses
+
     def plan_for(self, values: Sequence[Any], rows: dict[int, int], outgrown: Plan | None) -> Plan:
         """One with room for input grids of so many ``rows``, and more than ``outgrown`` had."""
         if outgrown is not None:

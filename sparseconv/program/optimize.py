@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseconv.backends import checks
-from sparseconv.backends.torch_internals import share_state
+from sparseconv.backends.torch_internals import calling, share_state
 from sparseconv.program import guards, shortcuts
 from sparseconv.program.runner import Runner
 from sparseconv.program.tape import Tape
@@ -80,14 +80,14 @@ class _Optimised(nn.Module):
 
     def _reset(self) -> None:
         self._weights = Weights(self._model)
-        if self._is_frozen:
-            shortcuts.install(self._model)
+        self._shortcuts = shortcuts.of(self._model)
         self._runner = Runner(
             len(self._weights.entries), self._is_frozen, vars(self)["_max_voxels"]
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_lock", "_runner", "_weights")}
+        rebuilt = "_lock", "_runner", "_shortcuts", "_weights"
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -113,7 +113,8 @@ class _Optimised(nn.Module):
             if not self._weights.are_of(self._model):
                 self._reset()
             tape = Tape(self._runner, self._weights, vars(self)["_dtype"])
-            with guards.recording_on(tape, self._weights.storages, self._runner.thaw):
+            recording = guards.recording_on(tape, self._weights.storages, self._runner.thaw)
+            with recording, calling(self._shortcuts):
                 out = self._model(*args, **kwargs)
             if self._is_frozen:
                 self._weights.settle()

@@ -31,6 +31,7 @@ class Pending(Deferred):
         "dtype",
         "grid",
         "is_computed",
+        "is_cuda",
         "number",
         "requires_grad",
         "shape",
@@ -41,17 +42,12 @@ class Pending(Deferred):
     number: int
     requires_grad: bool
 
-    def __init__(
-        self, tape: Any, grid: Grid, dtype: torch.dtype, channels: int, device: torch.device
-    ) -> None:
-        self.tape, self.grid, self.dtype, self.device = tape, grid, dtype, device
+    def __init__(self, tape: Any, grid: Grid, dtype: torch.dtype, channels: int) -> None:
+        self.tape, self.grid, self.dtype = tape, grid, dtype
+        self.device, self.is_cuda = tape.device, tape.is_cuda
         self.shape, self.is_computed = (None, channels), False
         self.tensor: Tensor | None = None
         self._proxy: weakref.ref[Proxy] | None = None
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.device.type == "cuda"
 
     def to(self, dtype: torch.dtype) -> Operand:
         if dtype is self.dtype:
@@ -68,7 +64,7 @@ class Pending(Deferred):
             return self.tensor
         proxy = None if self._proxy is None else self._proxy()
         if proxy is None:
-            proxy = torch_internals.stand_in(Proxy, self.shape[1], self.dtype, self.device)
+            proxy = torch_internals.stand_in(Proxy, self.dtype, self.device)
             proxy._pending, self._proxy = self, weakref.ref(proxy)
         return proxy
 

@@ -59,7 +59,7 @@ class Runner:
         A GPU then works while Python finds out whether this record is the same.
         """
         compiled = self._expected.get((tuple(opening[self._first :]), _form(device)))
-        if compiled is None or list(map(Tensor.data_ptr, compiled.residents)) != compiled.addresses:
+        if compiled is None or not (self._is_frozen or compiled.has_its_weights()):
             return None
         rows = {value: len(values[compiled.piece.entries[value]]) for value in compiled.input_grids}
         plan = compiled.fitting(rows)
@@ -209,11 +209,13 @@ def _commit(updates: Sequence[Update], found: Mapping[int, Sequence[Tensor]]) ->
         (batches, momentum), is_first = tracking, id(norm.mean) not in seen
         seen.add(id(norm.mean))
         if is_first and momentum is not None and norm.mean.dtype is statistics[0].dtype:
-            running += norm.mean, norm.var
+            # As in torch's kernel, which saves them for a gradient that does not read them.
+            running += norm.mean.data, norm.var.data
             batch += statistics
             shares += momentum, momentum
             counters += () if batches is None else (batches,)
         else:
+            norm = norm._replace(mean=norm.mean.data, var=norm.var.data)
             slow.append((norm, tracking, *statistics, norm.mean.new_ones((), dtype=torch.bool)))
     if running:
         torch_internals.lerp_each(running, batch, shares)

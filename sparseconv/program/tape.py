@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from sparseconv.backends import torch_internals as internals
 from sparseconv.backends._options import chosen
@@ -20,9 +20,11 @@ from sparseconv.backends.contract import DenseLayout, Norm, Tracking
 from sparseconv.backends.torch_internals import (
     count_dispatch_modes,
     is_transforming,
+    norm_vectors,
     raw_stream,
     saved_tensor_hooks,
 )
+from sparseconv.functional import normalisation
 from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.layer import Geometry
@@ -57,14 +59,17 @@ class Tape:
 
     def __init__(self, runner: Runner, weights: Weights, dtype: torch.dtype | None) -> None:
         self._runner, self._weights, self.dtype = runner, weights, dtype
-        self._device = weights.device
-        self._gpu = self._device.index if self._device.type == "cuda" else None
+        self.device = weights.device
+        self.is_cuda = self.device.type == "cuda"
+        self._gpu = self.device.index if self.is_cuda else None
         self.is_paused = self._is_first = True
         self._clear()
 
     def begin(self, keys: Any) -> None:
         """Steps will run in the state that the thread has now, and with the dispatch ``keys``."""
-        self._state, self._has_gradients = self._look_around(), torch.is_grad_enabled()
+        self._modes, self._options = count_dispatch_modes(), chosen()
+        self._stream: Any = raw_stream(self._gpu) if self.is_cuda else None
+        self._has_gradients = is_grad_enabled()
         self._tf32 = self._gpu is not None and internals.allows_tf32()
         self._keys, self._context = keys, contextvars.copy_context()
         self._is_inference = torch.is_inference_mode_enabled()
@@ -76,19 +81,11 @@ class Tape:
         self._numbers: dict[Any, int] = {}  # of grids, maps and input tensors
         self._pending: list[weakref.ref[Pending]] = []
         self._updates: list[Update] = []
+        self._counters: list[Tensor] = []  # of batches, each to be counted up
         self._opening = 0  # the number of entries up to the first step
         self._started: list[Run] = []
         self.read: set[int] = set()  # the storage of every input but resident weights
         self.guarded: set[int] = set()  # that of statistics to update, which nothing may touch
-
-    def _look_around(self) -> tuple[Any, ...]:
-        return (
-            count_dispatch_modes(),
-            saved_tensor_hooks(True),
-            is_transforming(),
-            chosen(),
-            self._gpu is not None and raw_stream(self._gpu),
-        )
 
     def is_open(self) -> bool:
         """Whether a step could be recorded now. If not, nothing is left pending either.
@@ -97,10 +94,16 @@ class Tape:
         """
         if self.is_paused:
             return False
-        is_usual = self._look_around() == self._state
-        if not is_usual or torch.is_grad_enabled() is not self._has_gradients:
+        is_usual = (
+            count_dispatch_modes() == self._modes
+            and saved_tensor_hooks(True) is None
+            and not is_transforming()
+            and chosen() is self._options
+            and (self._gpu is None or raw_stream(self._gpu) == self._stream)
+        )
+        if not is_usual or is_grad_enabled() is not self._has_gradients:
             self.flush()
-            self._has_gradients = torch.is_grad_enabled()
+            self._has_gradients = is_grad_enabled()
         return is_usual
 
     # Values
@@ -138,7 +141,7 @@ class Tape:
         key = Shape, shape.root
         number = self._numbers.get(key)
         if number is None:
-            array = _root_array(shape.root, self._device, self._state[-1])
+            array = _root_array(shape.root, self.device, self._stream)
             entry = None, None, (), _ARRAY, array.dtype, len(array), ABSENT, False
             number = self._numbers[key] = self._add(entry, array)
         return number
@@ -213,7 +216,7 @@ class Tape:
         number = len(entries)
         entries.append((kind, arguments, inputs, _FEATURES, dtype, channels, sites, needs_gradient))
         if into is None:
-            into = Pending(self, grid, dtype, channels, self._device)
+            into = Pending(self, grid, dtype, channels)
             self._pending.append(weakref.ref(into))
         into.number, into.requires_grad = number, needs_gradient
         if not self._opening:
@@ -222,13 +225,34 @@ class Tape:
                 self._undisturbed(self._start)
         return into
 
+    def _like(
+        self,
+        feats: Pending,
+        kind: type[ops.Operation],
+        arguments: tuple[Any, ...],
+        others: tuple[int, ...],
+        in_place: bool,
+    ) -> Pending:
+        """A quicker `_step`, that reads ``feats`` first and whose result has their form."""
+        entries, needs_gradient = self._entries, feats.requires_grad and self._has_gradients
+        if self._has_gradients and not needs_gradient:
+            needs_gradient = True in [entries[value][-1] for value in others if value != ABSENT]
+        _, _, _, _, dtype, channels, sites, _ = entries[number := feats.number]
+        if not in_place:
+            feats = Pending(self, feats.grid, dtype, channels)
+            self._pending.append(weakref.ref(feats))
+        feats.number, feats.requires_grad = len(entries), needs_gradient
+        inputs = number, *others
+        entries.append((kind, arguments, inputs, _FEATURES, dtype, channels, sites, needs_gradient))
+        return feats
+
     def _takes(self, feats: Operand) -> bool:
         """Whether these are a plain tensor, or this tape's own features."""
         if type(feats) is Pending:
             if feats.tape is self or feats.tensor is not None:
                 return True
             feats = feats.computed()
-        is_plain = type(feats) in PLAIN and feats.device == self._device
+        is_plain = type(feats) in PLAIN and feats.device == self.device
         return is_plain and feats.dtype in FLOATS and feats.shape[1] > 0
 
     # Operations
@@ -294,7 +318,36 @@ class Tape:
         origins = grid._origins(layout.samples, grid.stride)
         return self._step(ops.Dense, (layout,), values, feats.dtype, size, origins)
 
-    def normalise(self, feats: Pending, norm: Norm, tracking: Tracking | None) -> Pending | None:
+    def batch_norm(
+        self, feats: Pending, bn: Any, in_place: bool = False, counts_any_batch: bool = False
+    ) -> Pending | None:
+        """What a layer that `is_plain` would do. Unlike ours, torch's ``counts_any_batch``."""
+        key = None
+        if self._weights.settled and not (bn.training or self._has_gradients or self.guarded):
+            key = feats.dtype, feats.shape, *map(id, norm_vectors(bn))
+            if (arrays := self._weights.norms.get(key)) is not None:
+                return self._like(feats, ops.Normalise, (bn.eps,), arrays, in_place)
+        try:
+            norm, tracking = normalisation.state_of(bn, feats, feats.shape[1])
+        except (TypeError, ValueError):  # the layer raises its own
+            return None
+        counter = tracking.batches if tracking is not None and counts_any_batch else None
+        if counter is not None:
+            if bn.momentum is None or internals.storage_of(counter) in self.guarded:
+                return None
+            tracking = Tracking(None, bn.momentum)
+        if (out := self.normalise(feats, norm, tracking, in_place)) is None:
+            return None
+        if counter is not None:
+            self._counters.append(counter)
+            self.guarded.add(internals.storage_of(counter))
+        if key and tracking is None and all(each in self._weights.settled for each in key[2:]):
+            self._weights.norms[key] = self._entries[-1][2][1:]
+        return out
+
+    def normalise(
+        self, feats: Pending, norm: Norm, tracking: Tracking | None, in_place: bool = False
+    ) -> Pending | None:
         mean, var, weight, bias, eps = norm
         if tracking is not None:
             arrays = self._arrays(None, None, weight, bias)
@@ -305,8 +358,7 @@ class Tape:
         is_tracked = tracking is not None and mean is not None
         if arrays is None or (is_tracked and not (type(mean) in PLAIN and type(var) in PLAIN)):
             return None
-        values = feats.number, ABSENT, *arrays
-        out = self._step(ops.Normalise, (eps,), values, feats.dtype, feats.shape[1], feats.grid)
+        out = self._like(feats, ops.Normalise, (eps,), (ABSENT, *arrays), in_place)
         if tracking is not None and is_tracked:
             self._updates.append(Update(out.number, norm, tracking))
             written = [mean, var] if tracking.batches is None else [mean, var, tracking.batches]
@@ -314,10 +366,7 @@ class Tape:
         return out
 
     def activate(self, feats: Pending, function: str, slope: float, in_place: bool) -> Pending:
-        values, into = (feats.number, ABSENT), feats if in_place else None
-        return self._step(
-            ops.Activate, (function, slope), values, feats.dtype, feats.shape[1], feats.grid, into
-        )
+        return self._like(feats, ops.Activate, (function, slope), (ABSENT,), in_place)
 
     def convert(self, feats: Pending, dtype: torch.dtype) -> Pending:
         return self._step(
@@ -325,6 +374,9 @@ class Tape:
         )
 
     def add(self, left: Operand, right: Operand, in_place: bool) -> Pending | None:
+        is_own = type(left) is type(right) is Pending and left.tape is right.tape is self
+        if is_own and left.dtype is right.dtype and left.grid._store is right.grid._store:
+            return self._like(left, ops.Activate, ("none", 0.0), (right.number,), in_place)
         if in_place and left.dtype is not right.dtype:
             return None
         if (found := self._on_one_grid((left, right))) is None:
@@ -341,13 +393,6 @@ class Tape:
 
     def _on_one_grid(self, parts: Sequence[Operand]) -> tuple[tuple[int, ...], Any, Grid] | None:
         """The values of matrices with the same rows, in the type that torch promotes them to."""
-        first = parts[0]
-        for part in parts:  # the usual case, at a fifth of the cost
-            is_own = type(part) is Pending and part.tape is self
-            if not is_own or part.dtype is not first.dtype or part.grid is not first.grid:
-                break
-        else:
-            return tuple([part.number for part in parts]), first.dtype, first.grid
         parts = [part.as_operand() if isinstance(part, Pending | Proxy) else part for part in parts]
         first = next(part for part in parts if type(part) is Pending and part.tape is self)
         grid, dtype = first.grid, first.dtype
@@ -377,7 +422,7 @@ class Tape:
                 self._clear()
 
     def _start(self) -> None:
-        if run := self._runner.start(self._entries, self._all_values(), self._device):
+        if run := self._runner.start(self._entries, self._all_values(), self.device):
             self._started.append(run)
 
     def _run(self) -> None:
@@ -387,7 +432,9 @@ class Tape:
         values = self._all_values()
         record = self._entries, self._opening, values
         is_first, self._is_first = self._is_first, False
-        self._runner.run(*record, wanted, self._updates, self._device, self._started, is_first)
+        self._runner.run(*record, wanted, self._updates, self.device, self._started, is_first)
+        if self._counters:
+            internals.add_each(self._counters, 1)
         for each in alive:
             each.resolve(values[each.number])
 
@@ -410,7 +457,7 @@ class Tape:
                 stack.enter_context(internals.dispatching_as(self._keys))
                 stack.enter_context(torch.no_grad())
                 if self._gpu is not None:
-                    then = (self._gpu, self._state[-1]), self._tf32
+                    then = (self._gpu, self._stream), self._tf32
                     if (internals.current_stream(self._gpu), internals.allows_tf32()) != then:
                         stack.enter_context(internals.cuda_state(*then))
                 self._context.run(work)

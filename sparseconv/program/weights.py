@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,8 @@ class Weights:
         self.places = {id(each): (2 * i, each.data_ptr()) for i, each in enumerate(held)}
         # Their numbers by id, once `settle` has found that a layer need not look at addresses.
         self.settled: dict[int, int] = {}
+        # Once they are settled: those of a norm's four vectors, by the ids and the features' form.
+        self.norms: dict[tuple[Any, ...], tuple[int, ...]] = {}
         self.storages = set(map(torch_internals.storage_of, held))
         self._first = _first_of(model)
         self.device: torch.device = self._first[1]

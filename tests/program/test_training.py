@@ -307,6 +307,21 @@ def test_tiny_clouds(device, rows):
     assert_same_state(net, plain, 1e-4 if rows < 2 else 0.1)
 
 
+@pytest.mark.parametrize(("rows", "momentum"), [(0, 0.1), (50, 0.1), (50, None)])
+def test_torchs_norm_called_twice_on_the_features(device, rows, momentum):
+    def between(net, x):
+        return x.with_features(net.norm(net.norm(x.features).sigmoid()))
+
+    net = Block(between)
+    net.norm = nn.BatchNorm1d(8, momentum=momentum)
+    fast, plain = sc.optimize_for_training(net.to(device)), copy.deepcopy(net)
+    for x in (cloud(rows, 3, device), cloud(60, 3, device)):
+        for run in (fast, plain):
+            run(x).features.sin().sum().backward()
+    assert_same_state(net, plain, 1e-3)
+    assert "_compiled_call_impl" not in vars(net.norm)
+
+
 def test_bits_follow_no_capacity(device):
     (fast, net, _), x = twins(device), cloud(300, 3, device)
     roomy, inputs = sc.optimize_for_training(net, max_voxels=40_000), list(net.parameters())

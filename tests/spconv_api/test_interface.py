@@ -170,6 +170,15 @@ def test_a_re_entrant_checkpoint_raises_where_it_would_lose_a_gradient():
         checkpoint(layer, x, use_reentrant=True)
 
 
+def test_a_layer_that_the_compiler_gives_up_on():
+    class Skipped(spconv.SubMConv3d):
+        forward = torch.compiler.disable(spconv.SubMConv3d.forward, recursive=False)
+
+    layer, x = Skipped(3, 3, 3).double(), tensor("cpu")
+    got = torch.compile(lambda x: layer(x), backend="eager")(x)
+    assert torch.equal(got.features, layer(x).features)
+
+
 def test_export_and_fx_are_refused():
     class Net(spconv.SparseSequential):
         def forward(self, features, indices):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparseconv.backends import checks
-from sparseconv.backends.torch_internals import weight_and_bias
+from sparseconv.backends.torch_internals import is_under_compile, weight_and_bias
 from sparseconv.functional import convolution, pointwise, recording
 from sparseconv.functional.recording import Operand
 from sparseconv.spconv.core import ConvAlgo
@@ -102,7 +102,7 @@ class SparseConvolution(Windowed):
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
-        if torch.compiler.is_compiling():
+        if is_under_compile():
             return outside_graph(SparseConvolution.forward, self, input, add_input)
         op, (weight, bias) = type(self).__name__, weight_and_bias(self)
         require_tensor(op, input)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparseconv.backends import checks
 from sparseconv.backends.contract import DenseLayout
+from sparseconv.backends.torch_internals import is_under_compile
 from sparseconv.functional import pointwise
 from sparseconv.functional.recording import Deferred, Operand, computed
 from sparseconv.geometry.grid import Grid
@@ -176,7 +177,7 @@ class SparseConvTensor(_Fields):
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """Contiguous [B, C, *shape], or [B, *shape, C]. A site keeps the last of its rows."""
-        if torch.compiler.is_compiling():
+        if is_under_compile():
             return outside_graph(SparseConvTensor.dense, self, channels_first)
         level, shape, samples = self._located(), tuple(self._shape), operator.index(self.batch_size)
         feats = self._operand_on("dense", level.grid)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from sparseconv.backends import checks
+from sparseconv.backends.torch_internals import is_under_compile
 from sparseconv.functional.recording import computed
 from sparseconv.spconv.pytorch._graphs import outside_graph
 from sparseconv.spconv.pytorch.core import SparseConvTensor, require_tensor
@@ -13,7 +14,7 @@ from sparseconv.tensor.repeats import summed_in_order
 
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """The sum by coordinate, on sorted sites. It keeps the keys of an operand on just those."""
-    if torch.compiler.is_compiling():
+    if is_under_compile():
         return outside_graph(sparse_add, *tens)
     check_alike("sparse_add", tens)
     grids = [x._located().grid for x in tens]

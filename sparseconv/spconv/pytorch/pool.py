@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.backends.torch_internals import is_under_compile
 from sparseconv.functional import pooling
 from sparseconv.functional.recording import computed
 from sparseconv.functional.rectified_max import rectified_max
@@ -41,7 +41,7 @@ class _Pool(Windowed):
         super().__init__(ndim, window, subm, indice_key, algo, record_voxel_count, name)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        if torch.compiler.is_compiling():
+        if is_under_compile():
             return outside_graph(_Pool.forward, self, input)
         op = type(self).__name__
         require_tensor(op, input)
@@ -97,7 +97,7 @@ class SparseGlobalMaxOrAvgPool(SparseModule):
         self.is_mean = is_mean
 
     def forward(self, input: SparseConvTensor) -> Tensor:
-        if torch.compiler.is_compiling():
+        if is_under_compile():
             return outside_graph(SparseGlobalMaxOrAvgPool.forward, self, input)
         op, reduce = type(self).__name__, "mean" if self.is_mean else "max"
         require_tensor(op, input)
