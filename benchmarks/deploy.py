@@ -22,10 +22,11 @@ import safetensors.torch
 import scenes
 import timing
 import torch
-from libraries import CLASSES, IN_CHANNELS
 from torch import Tensor
 
 import sparseconv as sc
+
+from networks import CLASSES, IN_CHANNELS
 
 Cloud = tuple[Tensor, Tensor]  # features and coords
 
