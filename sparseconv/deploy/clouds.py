@@ -79,12 +79,13 @@ def with_cloud(arguments: Any, cloud: Cloud) -> Any:
 
     def replaced(leaf: Any) -> Any:
         if isinstance(leaf, SparseConvTensor):
-            return SparseConvTensor(features, coords, shape, samples or 1)
+            x = SparseConvTensor(features, coords, shape, 1)
+            x.batch_size = samples or 1
+            return x
         if isinstance(leaf, MinkowskiTensor):
             return MinkowskiTensor(features, coords, list(stride))
         if isinstance(leaf, SparseTensor):
-            bounds = shape or None
-            return SparseTensor(features, coords, stride=stride, batch_size=samples, shape=bounds)
+            return SparseTensor(features, coords, stride=stride, shape=shape or None)
         if isinstance(leaf, Tensor):
             return features if leaf.is_floating_point() else coords
         return samples

@@ -72,7 +72,7 @@ class Results:
             items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
             kind = "list" if isinstance(value, list) else "tuple"
             return {kind: [self._arranged(each, (*path, str(key))) for key, each in items]}
-        if type(value) in _CONSTANTS:
+        if isinstance(value, _CONSTANTS):
             return {"constant": value}
         raise TypeError(
             f"{self._op}: the model returns a {type(value).__name__}{f' as {name}' * bool(name)}. "

@@ -114,7 +114,8 @@ class SavingTape(Tape):
     def _step(self, kind: Any, *fields: Any) -> Pending:
         if kind not in SAVED:
             self.compute()
-        self.places.append(self._locator.here())
+        if not self.is_paused:  # or the model has returned
+            self.places.append(self._locator.here())
         return super()._step(kind, *fields)
 
     def _like(self, *fields: Any) -> Pending:

@@ -24,6 +24,24 @@ _MANY_SAMPLES = 100_003
 _FEW_SAMPLES = 1, 2, 3, 4
 
 
+def _noting(comparison: Any) -> Any:
+    def compare(self: _BatchSize, other: Any) -> Any:
+        if type(other) is int:
+            self.compared.add(other)
+        return comparison(self, other)
+
+    return compare
+
+
+class _BatchSize(int):
+    """It notes the numbers that it is compared with, since a branch may turn there."""
+
+    compared: set[int]
+    __eq__, __ne__, __lt__ = map(_noting, (int.__eq__, int.__ne__, int.__lt__))
+    __le__, __gt__, __ge__ = map(_noting, (int.__le__, int.__gt__, int.__ge__))
+    __hash__ = int.__hash__
+
+
 class Trace(NamedTuple):
     document: dict[str, Any]  # the file's JSON
     weights: dict[str, Tensor]
@@ -55,12 +73,17 @@ def trace(op: str, model: nn.Module, example: Any, dtype: torch.dtype | None) ->
     if not min(cloud.stride):
         raise ValueError(f"{op}: the example cannot be the result of a global pooling")
 
+    compared: set[int] = set()
+
     def call(samples: int, shape: tuple[int, ...] = cloud.shape) -> _Call:
-        return _call(op, model, arguments, cloud._replace(samples=samples, shape=shape), dtype)
+        size = _BatchSize(samples)
+        size.compared = compared
+        return _call(op, model, arguments, cloud._replace(samples=size, shape=shape), dtype)
 
     own = cloud.samples or (int(cloud.coords[:, 0].max()) + 1 if len(cloud.coords) else 1)
     calls = {own: (first := call(own))}
-    for samples in {*_FEW_SAMPLES, _MANY_SAMPLES} - {own}:
+    turns = {n + step for n in compared for step in (-1, 0, 1) if 0 < n + step < _MANY_SAMPLES}
+    for samples in sorted({*_FEW_SAMPLES, *turns, _MANY_SAMPLES} - {own}):
         try:
             calls[samples] = call(samples)
         except Exception as error:

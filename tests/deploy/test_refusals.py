@@ -59,6 +59,11 @@ def test_the_operation_and_its_line_are_named(operation, export, path):
     assert not list(path.parent.iterdir())
 
 
+def test_our_own_networks_name_their_lines(path):
+    with pytest.raises(ValueError, match=r'(?s)cannot save __add__.*_completion\.py", line'):
+        sc.save_program(sc.models.CompletionNet(4, (8, 8)), cases.example(), path)
+
+
 def test_a_layer_is_named_by_its_place_in_the_model(path):
     model = nn.Sequential(sc.nn.Conv3d(4, 4, 3), nn.Sequential(sc.nn.ReLU(), sc.nn.GroupNorm(2, 4)))
     with pytest.raises(ValueError, match=r"cannot save GroupNorm, in the layer 1\.1 "):
@@ -90,13 +95,17 @@ def test_a_model_cannot_catch_the_refusal(path):
         sc.save_program(with_layer(forward), cases.example(), path)
 
 
-@pytest.mark.parametrize("holds", [lambda n: n > 1, lambda n: n > 64, lambda n: n % 2])
-def test_a_branch_on_the_batch_size(holds, path):
-    def forward(x, y):
-        return y.features.relu() if holds(x.batch_size) else y.features
+@pytest.mark.parametrize("given", [cases.as_bounded, cases.as_spconv])
+@pytest.mark.parametrize(
+    "holds",
+    [lambda n: n > 1, lambda n: n > 64, lambda n: n % 2, lambda n: n == 16, lambda n: n in (8, 9)],
+)
+def test_a_branch_on_the_batch_size(holds, given, path):
+    def forward(x):
+        return x.features.relu() if holds(x.batch_size) else x.features
 
     with pytest.raises(ValueError, match=r"(?s)relu.*at a batch size of 2 and another.*holds\("):
-        sc.save_program(with_layer(forward), cases.example(), path)
+        sc.save_program(Lambda(forward), given(cases.example()), path)
 
 
 def test_weights_that_are_drawn_on_each_call(path):
