@@ -70,11 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     log: Log = ()
     if args.truth or args.truth_field:
-        evaluation = _of_labelled_files(args)
+        evaluation, up = _of_labelled_files(args), args.up or "z"
         facts = {"Labels": _listed([args.run, *args.data])}
         facts["Truth"] = _listed(filter(None, [args.truth, args.truth_field]))
     else:
-        evaluation = _of_a_model(args)
+        evaluation, up = _of_a_model(args)
         facts = {"Model": str(model_path(args.run)), "Scored on": _listed(args.data)}
         log = read_log(model_path(args.run).parent) if args.html else ()
     _print(evaluation)
@@ -82,12 +82,13 @@ def run(args: argparse.Namespace) -> int:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         write_json(args.json, evaluation.to_json())
     if args.html:
-        write_page(args.html, facts | {"Classes": str(evaluation.classes)}, evaluation, log)
+        write_page(args.html, facts | {"Classes": str(evaluation.classes)}, evaluation, log, up)
         say(f"the page is {args.html}")
     return 0
 
 
-def _of_a_model(args: argparse.Namespace) -> Evaluation:
+def _of_a_model(args: argparse.Namespace) -> tuple[Evaluation, str]:
+    """Also gives the model's axis up."""
     if not args.data or (args.run.is_file() and args.run.suffix.lower() in FORMATS):
         raise InputError(
             "expected a model and labelled scans; to score files that are already labelled, "
@@ -100,7 +101,8 @@ def _of_a_model(args: argparse.Namespace) -> Evaluation:
     files = Collection(args.data, args.split, "val", **arguments.reading(args, label_field))
     _check_outputs(args, [model_path(args.run), *files.paths])
     stated, scenes = arguments.conventions(args), _progress(files, len(files))
-    return evaluate(segmenter, scenes, stated, accept_predictions=args.accept_predictions)
+    evaluation = evaluate(segmenter, scenes, stated, accept_predictions=args.accept_predictions)
+    return evaluation, segmenter._spec.up
 
 
 def _of_labelled_files(args: argparse.Namespace) -> Evaluation:

@@ -22,7 +22,7 @@ from sparseconv.io.open3d import import_open3d
 from sparseconv.io.pieces import rows_of
 from sparseconv.io.units import declares_units, metres_per_unit
 from sparseconv.segmentation.labelling.signature import find_confidence
-from sparseconv.segmentation.model.orientation import NO_UP, upright
+from sparseconv.segmentation.model.orientation import NO_UP, towards_camera, upright
 from sparseconv.segmentation.report.colouring import (
     Colouring,
     by_confidence,
@@ -42,6 +42,7 @@ from sparseconv.segmentation.report.picture import save_picture
 from sparseconv.segmentation.report.rendering import OBLIQUE, PLAN, frame
 from sparseconv.segmentation.report.section import Section
 from sparseconv.segmentation.training.recipe import LAS_NAMES
+from sparseconv.segmentation.training.viewpoint import is_depth_frame
 
 from . import _arguments as arguments
 from ._console import say
@@ -97,7 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LENGTH",
         help="of the section, in the file's units (default: a fiftieth of its length)",
     )
-    arguments.add_up(parser, "z")
+    arguments.add_up(parser, "z, or none in depth frames")
     arguments.add_overwrite(parser, "let --png replace a file that is not a picture")
     arguments.add_hints(parser)
 
@@ -118,9 +119,11 @@ def run(args: argparse.Namespace) -> int:
     rows = np.flatnonzero(finite_rows(cloud.xyz))
     if not len(rows):
         raise InputError(f"{args.file}: there are no finite points to show")
-    up = "z" if args.up in (None, NO_UP) else args.up
+    up, plan = args.up or "z", args.plan
+    if up == NO_UP or (args.up is None and is_depth_frame(cloud.xyz[rows])):
+        up, plan = towards_camera(cloud.xyz[rows]), True
     unit, xyz = _in_one_unit(cloud, upright(cloud.xyz[rows], up))
-    camera, title = PLAN if args.plan else OBLIQUE, args.file.name
+    camera, title = PLAN if plan else OBLIQUE, args.file.name
     if args.section is not None:
         with naming(args.file):
             section, place = _section(args, xyz, up)

@@ -99,3 +99,15 @@ def test_a_picture_by_confidence(tmp_path, cli):
     assert "none  1.0%" in out
     red, drawn = reddish(tmp_path / "a.png")
     assert red.sum() / drawn.sum() == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.parametrize(("ahead", "flags"), [(1, []), (-1, []), (1, ["--up", "none"])])
+def test_a_depth_frame_is_drawn_as_its_camera_saw_it(tmp_path, cli, ahead, flags):
+    """A sloping table, with a box before its upper left quarter."""
+    rays = np.c_[(np.mgrid[:160, :120].reshape(2, -1).T - [80, 60]) / 140, np.ones(160 * 120)]
+    box = (rays[:, 0] < -0.2) & (rays[:, 1] < -0.2)
+    xyz = rays / (1 + rays[:, 1:2]) * np.where(box, 0.8, 1)[:, None] * [1, ahead, ahead]
+    write(tmp_path / "a.ply", PointCloud(xyz, {"classification": np.where(box, 6, 3)}))
+    cli("view", tmp_path / "a.ply", "--png", tmp_path / "a.png", *flags)
+    red, drawn = reddish(tmp_path / "a.png")
+    assert (np.argwhere(red).mean(axis=0) < 0.8 * np.argwhere(drawn).mean(axis=0)).all()

@@ -26,6 +26,11 @@ def upright(xyz: Array, up: str) -> Array:
     return turned
 
 
+def towards_camera(xyz: Array) -> str:
+    """For a scan with no axis up, the one from which to draw it. Most cameras look along z."""
+    return "z" if (xyz[:, 2] <= 0).all() else "-z"
+
+
 def axis_name(up: str, axis: int, sign: float) -> str:
     """The scan's own name for a direction along an ``axis`` of its ``upright`` points."""
     flipped = (up.startswith("-") and axis > 0) != (sign < 0)

@@ -15,12 +15,13 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 
 from sparseconv.io.files import atomic_write
+from sparseconv.segmentation.model.orientation import NO_UP, towards_camera, upright
 
 from .charts import Curve, css_color, line_chart
 from .colouring import Legend, by_error, by_label, class_color
 from .evaluation import Comparison, Evaluation
 from .metrics import Scores
-from .rendering import Rendering, clearest_camera, frame
+from .rendering import PLAN, Rendering, clearest_camera, frame
 from .tables import Table, class_table, confusion_table, file_table, printable
 
 BEGINNING = b'<!doctype html>\n<html lang="en"><head><meta name="generator" content="sparseconv">'
@@ -50,7 +51,7 @@ Log = Sequence[Mapping[str, Any]]
 
 
 def write_page(
-    path: Path, facts: Mapping[str, str], evaluation: Evaluation | None, log: Log = ()
+    path: Path, facts: Mapping[str, str], evaluation: Evaluation | None, log: Log, up: str
 ) -> None:
     """``facts`` say what was scored, and ``log`` has the entries of a run's log."""
     page = Element("html", lang="en")
@@ -76,7 +77,7 @@ def write_page(
     if evaluation:
         _section(body, "Errors", "The scans with the lowest scores.")
         for comparison, scores in evaluation.examples:
-            _add_pictures(body, comparison, scores)
+            _add_pictures(body, comparison, scores, up)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as stream:
         stream.write(b"<!doctype html>\n" + tostring(page, "unicode", method="html").encode())
@@ -151,7 +152,7 @@ def _add_curves(body: Element, log: Log, names: Iterable[str]) -> None:
             _legend(figure, {name: (curve.color, "") for name, curve in curves.items()})
 
 
-def _add_pictures(body: Element, comparison: Comparison, scores: Scores) -> None:
+def _add_pictures(body: Element, comparison: Comparison, scores: Scores, up: str) -> None:
     name, xyz, truth, predicted = comparison
     _text(body, "h3", f"{name}: {scores.miou:.1f} mIoU")
     figures, names = SubElement(body, "div", {"class": "figures"}), dict(enumerate(scores.names))
@@ -160,7 +161,11 @@ def _add_pictures(body: Element, comparison: Comparison, scores: Scores) -> None
         panels["Errors"] = by_error(predicted, truth)
     rows, radius = frame(xyz)
     shown = xyz[rows].astype(np.float64)
-    rendering = Rendering(shown, clearest_camera(shown), _PICTURE_SIZE, radius)
+    if up == NO_UP:
+        shown, camera = upright(shown, towards_camera(shown)), PLAN
+    else:
+        camera = clearest_camera(shown)
+    rendering = Rendering(shown, camera, _PICTURE_SIZE, radius)
     for title, colouring in panels.items():
         rendering.image(colouring.colors[rows]).save(data := io.BytesIO(), "WEBP", quality=85)
         source = f"data:image/webp;base64,{base64.b64encode(data.getvalue()).decode()}"

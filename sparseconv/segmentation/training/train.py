@@ -265,4 +265,5 @@ def _write_page(
     if validation.blocks:
         facts["Scored on"] = "blocks among the training data, which score higher than new scans"
     comparisons = validation.comparisons(Classifier(spec, network.to(device)))
-    write_page(page, facts, Evaluation(spec.classes, comparisons) if validation else None, log)
+    evaluation = Evaluation(spec.classes, comparisons) if validation else None
+    write_page(page, facts, evaluation, log, spec.up)
