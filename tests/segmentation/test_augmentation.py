@@ -109,4 +109,5 @@ def test_tumbling_keeps_shapes_and_a_camera_s_direction(axis):
     if axis is None:
         assert np.abs(turned.mean(axis=0)).max() < 0.15
     else:
-        assert turned[:, axis, axis].min() > 0.7
+        assert turned[:, axis, axis].min() > 0.3
+        assert np.abs(turned.mean(axis=0) - np.diag(np.eye(3)[axis])).max() < 0.15

@@ -231,3 +231,22 @@ def test_init_takes_other_features(tmp_path):
     fit(tmp_path / "old", options=replace(OPTIONS, features=["height"]))
     fit(tmp_path / "new", options=Options(init=tmp_path / "old", features=["intensity"]))
     assert load(tmp_path / "new").features == ("intensity",)
+
+
+def test_the_crops_of_a_small_thing_are_as_many_voxels_wide_as_any(tmp_path, caplog):
+    xyz = np.random.default_rng(0).random((5000, 3)) * [0.05, 0.05, 0]
+    with caplog.at_level("INFO"):
+        fit(
+            tmp_path, steps=1, data=[Scene("a", xyz, {}, 2 + (xyz[:, 0] > 0.02))], options=Options()
+        )
+    assert load(tmp_path).voxel_size == 0.0007
+    assert "crops 0.014 m wide" in caplog.text
+
+
+@pytest.mark.parametrize(("height", "steps"), [(0, [30]), (12, range(14, 23))])
+def test_fuller_crops_get_fewer_steps(tmp_path, height, steps):
+    xyz = np.random.default_rng(0).random((400 + 300 * height, 3)) * [20, 20, height]
+    data = [Scene("a", xyz, {}, 2 + (xyz[:, 0] > 10))]
+    recipe, options = replace(RECIPE, steps=30, crops=6, crop_width=14), Options(voxel_size=1)
+    fit(tmp_path, data=data, options=options, recipe=recipe, budget=None)
+    assert log_of(tmp_path)[-1]["step"] in steps

@@ -23,8 +23,10 @@ from .landscape import (
 )
 
 _RECOLOUR_CHANCE = 0.1
+_TINT = (0.6, 0.4, 0.4)  # a third more or less light, and a tenth of each ratio
 _SCALE, _SLOPE = 1.15, 0.4
-_NOD = 0.075  # the deviation of half of each angle, in radians
+_NOD = 0.15  # about the deviation of half of each angle, in radians
+_SCALE_OF_THINGS = 1.3
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,13 @@ class ShiftBrightness:
 
 @dataclass(frozen=True)
 class ShiftColor:
-    """Tint the crop, as another light or camera would."""
+    """Shift the crop's lightness and chroma, as another light or camera would."""
 
     columns: slice
 
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
         features = sample.features.copy()
-        features[:, self.columns] *= rng.uniform(0.8, 1.2, 3).astype(np.float32)
+        features[:, self.columns] += (rng.uniform(-1, 1, 3) * _TINT).astype(np.float32)
         return sample._replace(features=features)
 
 
@@ -58,19 +60,22 @@ class ShiftColor:
 class Tumble:
     """Turn, mirror and scale a crop that has no axis up.
 
-    A camera that looks along ``viewing_axis`` is only nodded, since it sees things from much the
-    same side in every frame. Without one, every direction is as likely as any other.
+    A camera that looks along ``viewing_axis`` is rolled freely, as things may stand or lie, but
+    only nodded, as it never sees their backs. Without one, every direction is as likely.
     """
 
     viewing_axis: int | None
 
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
-        w, a, b, c = rng.normal(size=4)  # a quaternion
-        w = w if self.viewing_axis is None else 1 / _NOD
+        quaternion = rng.normal(size=4)
+        if self.viewing_axis is not None:
+            roll = [0, 1 + self.viewing_axis]
+            quaternion[roll] /= _NOD * np.linalg.norm(quaternion[roll])
+        w, a, b, c = quaternion
         cross = np.array([[0, -c, b], [c, 0, -a], [-b, a, 0]])
         matrix = np.eye(3) + 2 * (w * cross + cross @ cross) / (w * w + a * a + b * b + c * c)
         matrix[:, int(self.viewing_axis == 0)] *= rng.choice([-1, 1])
-        matrix *= _SCALE ** rng.uniform(-1, 1)
+        matrix *= _SCALE_OF_THINGS ** rng.uniform(-1, 1)
         return sample._replace(xyz=np.einsum("nj,ij->ni", sample.xyz, matrix.astype(np.float32)))
 
 
@@ -89,7 +94,8 @@ def augmentations(spec: ModelSpec, data: TrainingData, viewing_axis: int | None)
             recolour = ShiftBrightness(columns.start, len(spec.classes))
             steps += [recolour, PerturbFeatures(columns, gain=1.4, drop=0.1)]
         elif feature.name == "color":
-            steps += [ShiftColor(columns), PerturbFeatures(columns, gain=1.4, drop=0.2)]
+            steps += [ShiftColor(columns)] if feature.chroma else []
+            steps.append(PerturbFeatures(columns, gain=1.4, drop=0.2))
     turn = Tumble(viewing_axis) if spec.up == NO_UP else Affine(_SCALE, _SLOPE)
     return Compose([*steps, Thin(0.25, probability=0.2), turn, Jitter(spec.voxel_size / 20)])
 

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from sparseconv.datasets import Sample
 from sparseconv.datasets._augment import Augmentation
+from sparseconv.io.cloud import Array
 from sparseconv.segmentation.distributed import World
 from sparseconv.segmentation.model.file import ModelSpec
 
@@ -56,9 +57,17 @@ class Batches(Dataset[Batch]):
 
     def steps_per_epoch(self) -> float:
         """How many steps it takes for the crops to hold as many points as the data does."""
-        rng = np.random.default_rng(0)
-        crop_points = np.mean([len(self._crop(rng).xyz) for _ in range(32)])
+        crop_points = np.mean([len(xyz) for xyz in self._some_crops()])
         return float(self._data.points / (crop_points * self._recipe.crops))
+
+    def layers(self) -> float:
+        """How many times the voxels of a level surface the mean crop holds."""
+        cells = (np.unique(xyz // self._data.spacing, axis=0) for xyz in self._some_crops())
+        return float(np.mean(list(map(len, cells))) / self._recipe.crop_width**2)
+
+    def _some_crops(self) -> list[Array]:
+        rng = np.random.default_rng(0)
+        return [self._crop(rng).xyz for _ in range(32)]
 
     def __getitem__(self, step: int) -> Batch:
         crops = range(self._world.rank, self._recipe.crops, self._world.size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -43,9 +42,11 @@ class _Stored(NamedTuple):
 class TrainingData:
     """Each scene is sorted by x and stored by column, so that a square searches only a strip."""
 
-    def __init__(self, scenes: Iterable[Scene], spec: ModelSpec, store: ArrayStore) -> None:
-        # Voxels much finer than the points' spacing would leave a square nearly empty.
-        self.spacing = max(spec.voxel_size, 0.7 / math.sqrt(spec.density))
+    def __init__(
+        self, scenes: Iterable[Scene], spec: ModelSpec, store: ArrayStore, spacing: float = 0.0
+    ) -> None:
+        # Voxels much finer than the points' `spacing` would leave a square nearly empty.
+        self.spacing = max(spec.voxel_size, 0.7 * spacing)
         if self.spacing > 2**14 * spec.voxel_size:
             raise InputError(f"voxels of {spec.voxel_size:g} m are too small for this data")
         self._store, checksum = store, hashlib.sha256()

@@ -35,6 +35,8 @@ class Recipe:
 
 
 MIN_EPOCHS = 10
+USUAL_LAYERS = 1.8
+"""Crops that are fuller, as of foliage, get fewer steps, so that a run's work stays the same."""
 
 _TINY, _LARGE = VARIANTS["MinkUNetTiny"], VARIANTS["MinkUNet14A"]
 # Many small crops teach more than a few large ones of the same cost.

@@ -39,6 +39,7 @@ from .feature_choice import choose_features
 from .loop import Budget, TrainingLoop
 from .recipe import (
     MIN_EPOCHS,
+    USUAL_LAYERS,
     Recipe,
     choose_classes,
     choose_point_width,
@@ -117,19 +118,20 @@ def train(
     scale = Scale.of(scenes)
     axis = viewing_axis(some_clouds(scenes)) if up == NO_UP else None
     spec = _specify(scenes, scale, classes, up, options, recipe, earlier)
-    spec = replace(spec, profile=profile_scenes(scenes, spec, stated))
+    views = choose_views(recipe.views, spec.voxel_size, turned=axis in (None, 2))
+    spec = replace(spec, views=views, profile=profile_scenes(scenes, spec, stated))
     if earlier:
         for index in range(0, len(scenes), 1 + len(scenes) // _CHECKED_SCENES):
             check_scene(scenes[index], replace(earlier, features=(), up=up), stated)
     with closing(ArrayStore(run.folder)) as store, closing(run):
         hidden = None if world.is_main else True
         reading = tqdm(scenes, desc="reading", unit="scene", disable=hidden, leave=False)
-        data = TrainingData(reading, spec, store)
+        data = TrainingData(reading, spec, store, scale.spacing)
         del scenes, reading
         rounds = ROUNDS if is_scribbled(data) else ()
         held_out = Validation(spec, validation, [] if validation else data.hold_out(), stated)
         batches = Batches(data, spec, recipe, augmentations(spec, data, axis), options.seed, world)
-        budget = budget or _budget(options, recipe, batches.steps_per_epoch())
+        budget = budget or _budget(options, recipe, batches)
         settings = {
             **{name.replace("_", " "): value for name, value in spec.to_metadata().items()},
             "data": data.digest,
@@ -228,8 +230,7 @@ def _specify(
         options.label_field,
         scale.density,
         width,
-        choose_views(recipe.views, voxel_size, turned=up != NO_UP),
-        up,
+        up=up,
         shape_scales=(initial or recipe).shape_scales,
     )
 
@@ -243,12 +244,14 @@ def _start(spec: ModelSpec, seed: int, initial: tuple[ModelSpec, Network] | None
     return network
 
 
-def _budget(options: Options, recipe: Recipe, steps_per_epoch: float) -> Budget:
+def _budget(options: Options, recipe: Recipe, batches: Batches) -> Budget:
     if options.minutes:
         return Budget(seconds=60 * options.minutes)
+    epoch = math.ceil(batches.steps_per_epoch())
     if options.epochs:
-        return Budget(steps=options.epochs * math.ceil(steps_per_epoch))
-    return Budget(steps=max(recipe.steps, MIN_EPOCHS * math.ceil(steps_per_epoch)))
+        return Budget(steps=options.epochs * epoch)
+    steps = round(recipe.steps * min(1, USUAL_LAYERS / batches.layers()))
+    return Budget(steps=max(steps, MIN_EPOCHS * epoch))
 
 
 def _write_page(
