@@ -39,7 +39,7 @@ class _Resample(nn.Module):
         name, factor, ones = type(self).__name__, self._factor(x), (1,) * len(x.stride)
         scale = tuple([f if step == 1 else 1 for f, step in zip(factor, x.stride, strict=True)])
         stride = tuple(map(operator.floordiv, factor, scale))
-        window = Window.box(factor, ones, factor)._replace(scale=() if scale == ones else scale)
+        window = Window(factor, ones, (0,) * len(factor), scale=() if scale == ones else scale)
         geometry = Geometry(window.checked(), stride, True, "reached", transient=True)
         grid = geometry.output_grid(name, x._grid)
         if window.scale:  # its coordinates are in other units than those of any earlier grid
