@@ -71,17 +71,6 @@ def test_features_do_not_depend_on_the_scanners_scales():
     assert_allclose(narrow[:, 2], values / 255, atol=1e-6)
 
 
-def test_chroma_tells_hues_apart_in_any_light():
-    colors = np.array([[120, 120, 120], [120, 80, 80], [80, 120, 80], [80, 80, 120]])
-    attributes = dict(zip(["red", "green", "blue"], np.r_[colors, 2 * colors].T, strict=True))
-    found = compute_features([Feature("color", chroma=True)], np.zeros((8, 3)), attributes)
-    dim, bright = found[:4, 1:], found[4:, 1:]
-    assert_allclose(bright[:, 0] - dim[:, 0], 2 * np.log(2), atol=0.1)
-    assert_allclose(bright[:, 1:], dim[:, 1:], atol=0.1)
-    ratios = np.array([[0, 0], [4, -2], [-4, -2], [0, 4]]) * np.log(1.5)
-    assert_allclose(bright[:, 1:], ratios, atol=0.1)
-
-
 def test_brightness_is_relative_to_the_strong_echoes_nearby():
     xyz = plane(120, 20)
     shade = np.random.default_rng(0).choice([0, 100, 400], len(xyz), p=[0.1, 0.1, 0.8])
@@ -111,7 +100,7 @@ def test_default_and_custom_features():
     assert chosen(None, dark) == chosen(None, lit, single) == (height,)
     assert chosen(None, dark, lit) == (height, Feature("brightness"))
     black, painted = (scene(plane(8, 1), red=v, green=v, blue=v) for v in (0, [3, 9]))
-    assert chosen(None, painted) == (height, Feature("color", chroma=True))
+    assert chosen(None, painted) == (height, Feature("color"))
     assert chosen(None, painted, black) == (height,)
     assert chosen(["k"], single) == (Feature("k", mean=3, std=2),)
     with pytest.raises(ValueError, match=r"no feature 'q'; choose from height, .*k"):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from sparseconv.datasets import Classes, Scene, StreetScenes
 from sparseconv.models import Variant
 from sparseconv.segmentation import load, storage
+from sparseconv.segmentation.model.checks import Conventions
 from sparseconv.segmentation.model.features import Feature
 from sparseconv.segmentation.model.file import ModelSpec, load_model
 from sparseconv.segmentation.report.evaluation import evaluate
@@ -233,14 +234,14 @@ def test_init_takes_other_features(tmp_path):
     assert load(tmp_path / "new").features == ("intensity",)
 
 
-def test_the_crops_of_a_small_thing_are_as_many_voxels_wide_as_any(tmp_path, caplog):
+@pytest.mark.parametrize(("up", "width"), [("z", 0.014), ("none", 0.0196)])
+def test_the_crops_of_a_small_thing_are_as_many_voxels_wide_as_any(tmp_path, caplog, up, width):
     xyz = np.random.default_rng(0).random((5000, 3)) * [0.05, 0.05, 0]
+    options = Options(conventions=Conventions(up=up))
     with caplog.at_level("INFO"):
-        fit(
-            tmp_path, steps=1, data=[Scene("a", xyz, {}, 2 + (xyz[:, 0] > 0.02))], options=Options()
-        )
+        fit(tmp_path, steps=1, data=[Scene("a", xyz, {}, 2 + (xyz[:, 0] > 0.02))], options=options)
     assert load(tmp_path).voxel_size == 0.0007
-    assert "crops 0.014 m wide" in caplog.text
+    assert f"crops {width} m wide" in caplog.text
 
 
 @pytest.mark.parametrize(("height", "steps"), [(0, [30]), (12, range(14, 23))])

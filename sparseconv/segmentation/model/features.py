@@ -81,14 +81,6 @@ def _color(points: Tensor, columns: slice, around: Surroundings) -> Tensor:
     return points[:, columns] / full_color(float(around.sample[:, columns].max()))
 
 
-def _chroma(points: Tensor, columns: slice, around: Surroundings) -> Tensor:
-    # Red, green and blue mostly rise and fall together, with the light. What tells things apart
-    # is in their ratios, which a short run would hardly find.
-    red, green, blue = (_color(points, columns, around).clamp_min(0) + 0.03).log().unbind(1)
-    lightness = 2 * ((red + green + blue) / 3 + 1)
-    return torch.stack([lightness, 4 * (red - green), 4 * blue - 2 * (red + green)], 1).clamp(-4, 4)
-
-
 def _standard(
     mean: float, std: float, points: Tensor, columns: slice, around: Surroundings
 ) -> Tensor:
@@ -126,16 +118,12 @@ class Feature:
     std: float | None = None
     cell: float | None = None
     """For ``height``: the metres of a raster's cell, a power of 2. With it, walls count too."""
-    chroma: bool | None = None
-    """For ``color``: whether it is a lightness and two ratios, in place of red, green and blue."""
     absent: bool | None = None
     """Whether the scans lack it. The network then gets zeros, as it sometimes did in training."""
 
     def __post_init__(self) -> None:
         if self.cell is not None and (self.name != "height" or math.frexp(self.cell)[0] != 0.5):
             raise InputError(f"the feature {self.name!r} cannot have cells of {self.cell} m")
-        if self.chroma and self.name != "color":
-            raise InputError(f"the feature {self.name!r} cannot have a chroma")
         if self.mean is None or self.std is None:
             if self.name not in BUILT_IN:
                 raise InputError(f"unknown feature {self.name!r}")
@@ -146,8 +134,6 @@ class Feature:
     def kind(self) -> FeatureKind:
         if self.cell:
             kind = FeatureKind(partial(_scaled_height, self.cell), (), 4, WALL_REACH * self.cell)
-        elif self.chroma:
-            kind = BUILT_IN["color"]._replace(compute=_chroma)
         elif self.mean is None or self.std is None:
             kind = BUILT_IN[self.name]
         else:

@@ -23,7 +23,6 @@ from .landscape import (
 )
 
 _RECOLOUR_CHANCE = 0.1
-_TINT = (0.6, 0.4, 0.4)  # a third more or less light, and a tenth of each ratio
 _SCALE, _SLOPE = 1.15, 0.4
 _NOD = 0.15  # about the deviation of half of each angle, in radians
 _SCALE_OF_THINGS = 1.3
@@ -46,13 +45,13 @@ class ShiftBrightness:
 
 @dataclass(frozen=True)
 class ShiftColor:
-    """Shift the crop's lightness and chroma, as another light or camera would."""
+    """Tint the crop, as another light or camera would."""
 
     columns: slice
 
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
         features = sample.features.copy()
-        features[:, self.columns] += (rng.uniform(-1, 1, 3) * _TINT).astype(np.float32)
+        features[:, self.columns] *= rng.uniform(0.8, 1.2, 3).astype(np.float32)
         return sample._replace(features=features)
 
 
@@ -94,8 +93,7 @@ def augmentations(spec: ModelSpec, data: TrainingData, viewing_axis: int | None)
             recolour = ShiftBrightness(columns.start, len(spec.classes))
             steps += [recolour, PerturbFeatures(columns, gain=1.4, drop=0.1)]
         elif feature.name == "color":
-            steps += [ShiftColor(columns)] if feature.chroma else []
-            steps.append(PerturbFeatures(columns, gain=1.4, drop=0.2))
+            steps += [ShiftColor(columns), PerturbFeatures(columns, gain=1.4, drop=0.2)]
     turn = Tumble(viewing_axis) if spec.up == NO_UP else Affine(_SCALE, _SLOPE)
     return Compose([*steps, Thin(0.25, probability=0.2), turn, Jitter(spec.voxel_size / 20)])
 

@@ -18,6 +18,7 @@ from sparseconv.io.errors import InputError, naming
 from sparseconv.segmentation.model.cells import cells_of, least_corner
 from sparseconv.segmentation.model.features import compute_features, finite_points
 from sparseconv.segmentation.model.file import ModelSpec
+from sparseconv.segmentation.model.orientation import NO_UP
 from sparseconv.segmentation.storage import ArrayStore
 
 # Held-out blocks: their width and the context around them, in units of `spacing`.
@@ -25,6 +26,8 @@ _BLOCK, _BLOCK_MARGIN = 24, 24
 _MOST_BLOCKS = 128
 _HELD_OUT_SHARE, _LEAST_OF_A_CLASS, _MOST_OF_A_CLASS = 0.05, 0.02, 0.12
 _HALVINGS, _TRIES = 6, 8
+# With no axis up, no heights tell of a point's surroundings, so a crop must show whole things.
+_WIDER_WITHOUT_HEIGHTS = 1.4
 _BLANK_CODES = (UNLABELLED, 0, 1)  # unless they are a class's; LAS has both for "unclassified"
 
 
@@ -47,6 +50,8 @@ class TrainingData:
     ) -> None:
         # Voxels much finer than the points' `spacing` would leave a square nearly empty.
         self.spacing = max(spec.voxel_size, 0.7 * spacing)
+        if spec.up == NO_UP:
+            self.spacing *= _WIDER_WITHOUT_HEIGHTS
         if self.spacing > 2**14 * spec.voxel_size:
             raise InputError(f"voxels of {spec.voxel_size:g} m are too small for this data")
         self._store, checksum = store, hashlib.sha256()

@@ -31,8 +31,6 @@ def choose_features(
 def _feature(name: str, scenes: Scenes | Sequence[Scene], scale: Scale) -> Feature:
     if name == "height":
         return Feature(name, cell=scale.raster_cell)
-    if name == "color":
-        return Feature(name, chroma=True)
     return Feature(name) if name in BUILT_IN else _standardised(name, scenes)
 
 
