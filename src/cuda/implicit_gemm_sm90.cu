@@ -67,8 +67,9 @@ struct Job {
   int first_place;
 };
 
-// A block's jobs. They come costliest first, so dealing them out back and forth evens the load.
-// Each lane loads one of the next 32.
+// A block's jobs: its share of the tiles, if each is one job. Otherwise they are dealt out back and
+// forth, which roughly evens the load, as they come costliest first. Each lane loads one of the
+// next 32.
 template <int Rows>
 class TileScheduler {
  public:
@@ -79,6 +80,10 @@ class TileScheduler {
         count_(ceil_div(used_rows, kTileRows) * kJobsOfTile),
         blocks_(gridDim.x / p.packed.count),
         block_(blockIdx.x / p.packed.count) {
+    if (p.tiles.shares) {
+      count_ = p.tiles.share_starts[blockIdx.x + 1];
+      block_ = p.tiles.share_starts[blockIdx.x], blocks_ = 0;
+    }
     load(p);
   }
 
@@ -96,12 +101,13 @@ class TileScheduler {
   static constexpr int kJobsOfTile = kTileRows / Rows;
 
   __device__ int index(int round) const {
+    if (!blocks_) return block_ + round;
     return round * blocks_ + (round % 2 ? blocks_ - 1 - block_ : block_);
   }
 
   __device__ void load(const ImplicitGemm& p) {
     const int own = index(round_ + threadIdx.x % 32);
-    if (own < count_) own_ = p.tile(own / kJobsOfTile);
+    if (own < count_) own_ = p.tiles.shares ? p.tiles.shares[own] : p.tile(own / kJobsOfTile);
   }
 
   int count_, blocks_, block_, round_ = 0;
@@ -377,7 +383,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = shared_memory<typename S::Shared>();
   shared.stages.initialise(32 + 1, S::kTakeTurns ? 4 : 8);
   shared.segments.initialise(32 + 1, kGatherWarps);
-  if (threadIdx.x < 2) Barrier::init(shared.turns + threadIdx.x, 4);
+  if (threadIdx.x == 0) Barrier::init(shared.turns, 4), Barrier::init(shared.turns + 1, 4);
   if (threadIdx.x < S::kRows) shared.absent[threadIdx.x] = -1;
   publish_barriers();
 
@@ -396,8 +402,9 @@ template <int Rows, int Width, int Time>
 struct Choice {
   static constexpr JobShape kShape{Rows, Width, Time};
 
-  static void launch_if(JobShape shape, const ImplicitGemm& p, Stream stream) {
+  static void launch_if(JobShape shape, ImplicitGemm p, Stream stream) {
     if (shape.rows != Rows || shape.width != Width) return;
+    if (Rows < kTileRows || p.packed.count > 1 || !count_shares(stream)) p.tiles.shares = nullptr;
     using S = Shape<Rows, Width>;
     const int jobs = ceil_div(p.rows.capacity, kTileRows) * (kTileRows / Rows);
     const int sharing = std::clamp(device_info(stream).multiprocessors / p.packed.count, 1, jobs);

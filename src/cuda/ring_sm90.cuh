@@ -4,6 +4,7 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/atom/mma_atom.hpp>
 #include <cute/tensor.hpp>
@@ -49,10 +50,14 @@ struct Ring {
   Slot slots[Slots];
   uint64_t full[Slots], empty[Slots];
 
+  // Warps share out the slots. With a slot for each lane, the lanes would take turns.
   __device__ void initialise(int filling_arrivals, int reading_warps) {
-    if (threadIdx.x >= Slots) return;
-    Barrier::init(full + threadIdx.x, filling_arrivals);
-    Barrier::init(empty + threadIdx.x, reading_warps);
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    for (int slot = warp; slot < Slots; slot += blockDim.x / 32) {
+      if (!cute::elect_one_sync()) continue;
+      Barrier::init(full + slot, filling_arrivals);
+      Barrier::init(empty + slot, reading_warps);
+    }
   }
 
   __device__ Slot& await_empty(Turn turn) {

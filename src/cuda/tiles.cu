@@ -188,19 +188,93 @@ __global__ void fill_tiles(Links links, Work work, Tiles tiles) {
   }
 }
 
-// A counting sort of a segment's tiles. Ties fall in any order, which no result depends on.
-__global__ void __launch_bounds__(kSegmentTiles) schedule_tiles(Rows rows, Work work, Tiles tiles) {
+// A counting sort of `count` tiles from `first`, into `sorted` and `costs`. Ties fall in any order,
+// which no result depends on.
+__device__ void sort_by_cost(Work work, int first, int count, TileEntry* sorted, uint8_t* costs) {
+  constexpr int kEach = kSegmentTiles / kBlock;
   __shared__ int with_cost[kMaxSortedOffsets + 1];
   if (threadIdx.x <= kMaxSortedOffsets) with_cost[threadIdx.x] = 0;
   __syncthreads();
-  const int tile = thread_index();
-  const bool used = tile < ceil_div(rows.size(), kTileRows);
-  const uint32_t mask = used ? work.tile_masks[tile] : 0;
-  int place = used ? atomicAdd(with_cost + __popc(mask), 1) : 0;
+  uint32_t masks[kEach];
+  int places[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (const int tile = i * kBlock + threadIdx.x; tile < count)
+      masks[i] = work.tile_masks[first + tile];
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (i * kBlock + threadIdx.x < count) places[i] = atomicAdd(with_cost + __popc(masks[i]), 1);
+  }
   __syncthreads();
-  if (!used) return;
-  for (int cost = __popc(mask) + 1; cost <= kMaxSortedOffsets; ++cost) place += with_cost[cost];
-  const_cast<TileEntry*>(tiles.schedule)[blockIdx.x * kSegmentTiles + place] = {tile, mask};
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (const int tile = i * kBlock + threadIdx.x; tile < count) {
+      const int offsets = __popc(masks[i]);
+      for (int more = offsets + 1; more <= kMaxSortedOffsets; ++more) places[i] += with_cost[more];
+      sorted[places[i]] = {first + tile, masks[i]};
+      costs[places[i]] = offsets + 1;
+    }
+  }
+  __syncthreads();
+}
+
+// A thread for each share. In simulated time, each takes the next tile whenever it is free.
+struct Share {
+  int now = 0, busy_until, tiles = 0;
+
+  // Notes the share of each of `count` tiles, and its place there.
+  __device__ void take(const uint8_t* costs, int count, uint2* places) {
+    __shared__ int free_in_warp[2][kBlock / 32];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    for (int next = 0, side = 0; next < count; side ^= 1) {
+      const unsigned free = __ballot_sync(kAllLanes, busy_until <= now);
+      if (lane == 0) free_in_warp[side][warp] = __popc(free);
+      __syncthreads();
+      int own = next + __popc(free & ((1u << lane) - 1));
+#pragma unroll
+      for (int other = 0; other < kBlock / 32; ++other) {
+        own += other < warp ? free_in_warp[side][other] : 0;
+        next += free_in_warp[side][other];
+      }
+      if (busy_until <= now && own < count) {
+        places[own] = {threadIdx.x, uint32_t(tiles++)};
+        busy_until = now + costs[own];
+      }
+      now += next <= count;
+    }
+  }
+};
+
+// The last segment goes first, since it may have too few cheap tiles to even out its costly ones.
+__global__ void __launch_bounds__(kBlock)
+    schedule_tiles(Rows rows, Work work, Tiles tiles, int shares) {
+  static_assert(kMostShares == kBlock);
+  __shared__ uint8_t costs[kSegmentTiles];
+  const int count = ceil_div(rows.size(), kTileRows), segments = ceil_div(count, kSegmentTiles);
+  auto* schedule = const_cast<TileEntry*>(tiles.schedule);
+  uint2* places = work.entries[0];  // which the sort is done with
+  Share share{0, threadIdx.x < shares ? 0 : INT32_MAX};
+  for (int nth = 0, done = 0; nth < segments; ++nth) {
+    const int first = (nth + segments - 1) % segments * kSegmentTiles;
+    const int size = min(count - first, kSegmentTiles);
+    sort_by_cost(work, first, size, schedule + done, costs);
+    if (shares) share.take(costs, size, places + done);
+    done += size;
+  }
+  if (!shares) return;
+
+  using Scan = cub::BlockScan<int, kBlock>;
+  __shared__ Scan::TempStorage scanning;
+  __shared__ int starts[kMostShares];
+  Scan(scanning).ExclusiveSum(share.tiles, starts[threadIdx.x]);
+  auto* share_starts = const_cast<int32_t*>(tiles.share_starts);
+  share_starts[threadIdx.x] = starts[threadIdx.x];
+  if (threadIdx.x == 0) share_starts[kMostShares] = count;
+  __syncthreads();
+#pragma unroll 4
+  for (int i = threadIdx.x; i < count; i += kBlock)
+    const_cast<TileEntry*>(tiles.shares)[starts[places[i].x] + places[i].y] = schedule[i];
 }
 
 }  // namespace
@@ -222,8 +296,7 @@ void sort_tiles(Links links, Bytes buffer, Context& context) {
     launch<sort_pass>({work.blocks, kBlock, stream}, links.rows, work, pass);
   }
   launch<fill_tiles>({ceil_div(capacity, kTileRows), kTileRows, stream}, links, work, tiles);
-  launch<schedule_tiles>({ceil_div(capacity, kSegmentRows), kSegmentTiles, stream}, links.rows,
-                         work, tiles);
+  launch<schedule_tiles>({1, kBlock, stream}, links.rows, work, tiles, count_shares(stream));
 }
 
 }  // namespace sparseconv

@@ -5,7 +5,7 @@
 
 namespace sparseconv {
 
-constexpr int kTileRows = 128;
+constexpr int kTileRows = 128, kMostShares = 256;
 
 struct alignas(8) TileEntry {
   int32_t tile;
@@ -17,15 +17,25 @@ struct Tiles {
   const int32_t* sources;         // [offsets, pitch], in tile order; valid where the mask says
   const int32_t* rows = nullptr;  // [pitch]: the output row at each place
   const TileEntry* schedule = nullptr;  // the costliest tiles of each segment first
+  // From Hopper on, the same in shares of equal cost, one for each multiprocessor.
+  const TileEntry* shares = nullptr;
+  const int32_t* share_starts = nullptr;  // [kMostShares + 1]
 
   Tiles(Arena& arena, Links links)
       : pitch(int64_t(ceil_div(links.rows.capacity, kTileRows)) * kTileRows),
         sources(arena.take<int32_t>(links.offsets * pitch)),
         rows(arena.take<int32_t>(pitch)),
-        schedule(arena.take<TileEntry>(pitch / kTileRows)) {}
+        schedule(arena.take<TileEntry>(pitch / kTileRows)),
+        shares(arena.take<TileEntry>(pitch / kTileRows)),
+        share_starts(arena.take<int32_t>(kMostShares + 1)) {}
 
   // The rows as they come, with every offset.
   explicit Tiles(Links links) : pitch(links.rows.capacity), sources(links.table) {}
 };
+
+inline int count_shares(Stream stream) {
+  const DeviceInfo device = device_info(stream);
+  return device.target >= 90 && device.multiprocessors <= kMostShares ? device.multiprocessors : 0;
+}
 
 }  // namespace sparseconv
