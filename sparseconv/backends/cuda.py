@@ -14,7 +14,7 @@ from sparseconv.backends._options import CONVOLUTIONS, chosen
 from sparseconv.backends.contract import Backend, FusedNorm, Pattern, Sites, VendorLibrary
 from sparseconv.backends.cusparse import Cusparse
 from sparseconv.backends.native import Native
-from sparseconv.backends.torch_internals import allows_tf32, current_stream
+from sparseconv.backends.torch_internals import allows_tf32, current_stream, raw_stream
 
 _MOST_KEPT_BYTES = 20 << 20
 _LARGE_BYTES = 10 << 20  # from here on, torch gives a tensor a block of its own size
@@ -34,6 +34,7 @@ class Cuda(Native):
 
     def __init__(self, core: ModuleType, device: torch.device) -> None:
         super().__init__(core, device)
+        self._index = device.index
         self._cusparse = Cusparse(core, partial(current_stream, device.index))
         self._settings = cache(core.Settings)
         self._scratch: dict[int, Tensor] = {}
@@ -50,7 +51,7 @@ class Cuda(Native):
         )
 
     def stream(self) -> tuple[int, int]:
-        return current_stream(self.device.index)
+        return self._index, raw_stream(self._index)
 
     def settings(self, dtype: torch.dtype) -> Any:
         if dtype is torch.bfloat16 and self.target < 80:

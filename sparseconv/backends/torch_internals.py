@@ -42,6 +42,18 @@ def hooked(module: nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    return bool(module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks)
+
+
+_EDITED = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
+
+
+def snapshot(state: dict[str, Any]) -> dict[str, Any]:
+    """It equals a module's ``__dict__`` until something changes that a forward pass could read."""
+    return {name: each.copy() if name in _EDITED else each for name, each in state.items()}
+
+
 @contextmanager
 def calling(replacements: list[tuple[dict[str, Any], Callable[..., Any]]]) -> Iterator[None]:
     """Inside, the module of each ``__dict__`` is called by way of the function beside it.

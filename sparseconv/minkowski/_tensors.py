@@ -114,6 +114,9 @@ class SparseTensor(Tensor):
     def _with(self, features: torch.Tensor) -> SparseTensor:
         return on_map(self._x.with_features(features), self.coordinate_map_key, self._manager)
 
+    def _plain(self) -> native.SparseTensor:
+        return self._x
+
     def _holding(self, feats: Operand) -> SparseTensor:
         """`_with`, for features that are known to fit."""
         return on_map(native.on_grid(feats, self._x._grid), self.coordinate_map_key, self._manager)

@@ -38,6 +38,7 @@ class _Hazards(internals.DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tape = kwargs or {}, self._tape
+        tape.dispatched += 1
         if not hasattr(func, "_schema"):  # an operator that takes functions
             tape.flush()
             return func(*args, **kwargs)

@@ -80,7 +80,7 @@ class _Optimised(nn.Module):
 
     def _reset(self) -> None:
         self._weights = Weights(self._model)
-        self._shortcuts = shortcuts.of(self._model)
+        self._shortcuts = shortcuts.of(self._model, self._is_frozen)
         self._runner = Runner(
             len(self._weights.entries), self._is_frozen, vars(self)["_max_voxels"]
         )

@@ -12,14 +12,17 @@ from typing import Any
 from torch import nn
 
 from sparseconv.backends.torch_internals import call_usually, hooked
+from sparseconv.program import replay
 from sparseconv.program.pending import Pending, Proxy
 
 
-def of(model: nn.Module) -> list[tuple[dict[str, Any], Callable[..., Any]]]:
-    """For `torch_internals.calling`. Our own layers do not call those that they hold."""
+def of(model: nn.Module, is_frozen: bool) -> list[tuple[dict[str, Any], Callable[..., Any]]]:
+    """For `torch_internals.calling`. Our own layers do not call those of torch's that they hold."""
     others = (each for each in model.modules() if not each.__module__.startswith("sparseconv."))
     known = {each for other in others for each in other.children() if type(each) in _RECORDS}
-    return [(vars(each), partial(_call, each, type(each), _RECORDS[type(each)])) for each in known]
+    calls: list[Any] = [(vars(x), partial(_call, x, type(x), _RECORDS[type(x)])) for x in known]
+    parts = set(replay.parts_of(model)) if is_frozen else ()
+    return calls + [(vars(part), replay.Replayed(part, part is model)) for part in parts]
 
 
 def _call(module: Any, kind: type, record: Any, /, *args: Any, **kwargs: Any) -> Any:

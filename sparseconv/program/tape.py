@@ -63,6 +63,7 @@ class Tape:
         self.is_cuda = self.device.type == "cuda"
         self._gpu = self.device.index if self.is_cuda else None
         self.is_paused = self._is_first = True
+        self.dispatched = 0  # how many of torch's operators have run meanwhile
         self._clear()
 
     def begin(self, keys: Any) -> None:
@@ -105,6 +106,13 @@ class Tape:
             self.flush()
             self._has_gradients = is_grad_enabled()
         return is_usual
+
+    def is_steady(self) -> bool:
+        """Whether nothing but its input and its settings decides what a layer of ours records."""
+        if not self._weights.settled or self._has_gradients or self.guarded:
+            return False
+        has_moved = self.is_cuda and internals.allows_tf32() is not self._tf32
+        return not (has_moved or internals.has_global_hooks())
 
     # Values
 
@@ -220,10 +228,24 @@ class Tape:
             self._pending.append(weakref.ref(into))
         into.number, into.requires_grad = number, needs_gradient
         if not self._opening:
-            self._opening = number + 1
-            if self._gpu is not None:
-                self._undisturbed(self._start)
+            self._open()
         return into
+
+    def _open(self) -> None:
+        self._opening = len(self._entries)
+        if self._gpu is not None:
+            self._undisturbed(self._start)
+
+    def extend(self, entries: list[Entry], first_step: int, result: int, grid: Grid) -> Pending:
+        """Add entries that were recorded at this place before, with no gradients."""
+        self._entries += entries[: first_step + 1]
+        if not self._opening:
+            self._open()
+        self._entries += entries[first_step + 1 :]
+        feats = Pending(self, grid, *self._entries[result][4:6])
+        feats.number, feats.requires_grad = result, False
+        self._pending.append(weakref.ref(feats))
+        return feats
 
     def _like(
         self,
@@ -441,7 +463,7 @@ class Tape:
     def _all_values(self) -> list[Any]:
         """For each entry, its grid or its input tensor, or None."""
         values: list[Any] = self._weights.values.copy()
-        values += [None] * (len(self._entries) - len(values))
+        values += [None] * (max(len(self._entries), *self._values) + 1 - len(values))
         for number, value in self._values.items():
             values[number] = value
         return values

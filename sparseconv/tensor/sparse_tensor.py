@@ -30,6 +30,13 @@ class HasFeatures:
 
     features: Tensor
 
+    def _plain(self) -> SparseTensor | None:
+        """Our own tensor, if layers that keep the sites read and change nothing else.
+
+        ``_holding(feats)`` then gives what such a layer would return.
+        """
+        return None
+
 
 @dataclass(init=False, repr=False, eq=False)
 class _Fields(HasFeatures):
@@ -74,6 +81,12 @@ class SparseTensor(_Fields):
         self._features, self._grid = _fitting(features, sites), sites
         if not torch.is_grad_enabled() and checkpointing.is_reentrant():
             self._is_checkpointed = True
+
+    def _plain(self) -> SparseTensor:
+        return self
+
+    def _holding(self, feats: Operand) -> SparseTensor:
+        return on_grid(feats, self._grid)
 
     def _operand(self) -> Operand:
         """The features as our own operations take them, which may be deferred."""
