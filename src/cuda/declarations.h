@@ -47,6 +47,6 @@ void sort_tiles(Links links, Bytes tiles, Context& context);
 
 // `feats` and `more` have a multiple of `channel_step` columns, and `out` and the residual have a
 // multiple of 8 columns. Without tiles, rows keep their order and no offset is skipped.
-void implicit_gemm(const Convolution& convolution, Packing packing, const Context& context);
+void implicit_gemm(const Convolution& convolution, Packing packing, Context& context);
 
 }  // namespace sparseconv

@@ -89,7 +89,7 @@ View view_for(const Convolution& c, Settings settings) {
 
 size_t partials_bytes(const Convolution& c, Settings settings) {
   const bool fits = size_of(c.out.dtype) == 2 && c.out.cols % 8 == 0 && c.out.cols <= kWidestSummed;
-  return fits && is_implicit(c, settings) ? bytes_of<Partials>(c.out) : 0;
+  return fits && c.weight.groups == 1 && is_implicit(c, settings) ? bytes_of<Partials>(c.out) : 0;
 }
 
 bool reads_two_parts(const Convolution& c, Settings settings) {

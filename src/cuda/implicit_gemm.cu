@@ -48,11 +48,12 @@ JobShape quickest(std::vector<JobShape> shapes, const Convolution& c, Product pr
 }
 
 template <class Target>
-void run(const Convolution& c, Product product, Packing packing, const Context& context) {
+void run(const Convolution& c, Product product, Packing packing, Context& context) {
   static const std::vector<JobShape> shapes = Target::shapes();
   const Links links = c.map.links;
   const JobShape shape = quickest(shapes, c, product, context.stream);
   const Packed packed(packing.memory, Panels(c.weight, product, shape.width), links.offsets);
+  int32_t* has_nan = packing.runs && c.weight.groups > 1 ? context.take<int32_t>(1) : nullptr;
   if (context.is_dry) return;
   if (packing.packs) pack_weights(c.weight, links.mirrored, c.epilogue, packed, context.stream);
   if (!packing.runs || !links.rows.capacity) return;
@@ -70,16 +71,19 @@ void run(const Convolution& c, Product product, Packing packing, const Context& 
       c.epilogue.residual.data,
       c.epilogue.relu,
       c.out,
+      has_nan,
       sums.partials.data ? parts_of<Partials>(sums.partials, c.out) : Partials(),
       sums.feats.data,
       sums.out.data,
       sums.relu && !sums.out.data ? statistics + kScale * c.out.cols : nullptr};
+  if (has_nan) fill_bytes(has_nan, 0, sizeof(int32_t), context.stream);
   Target::launch(problem, shape, context.stream);
+  if (has_nan) mend_groups(problem, links, c.weight.groups * c.weight.out, context.stream);
 }
 
 }  // namespace
 
-void implicit_gemm(const Convolution& c, Packing packing, const Context& context) {
+void implicit_gemm(const Convolution& c, Packing packing, Context& context) {
   with_product(product_of(c.feats.dtype, context.settings), [&](auto product) {
 #ifdef SC_HOPPER
     if (context.settings.target >= 90) return run<Sm90<product()>>(c, product, packing, context);

@@ -24,6 +24,7 @@ struct ImplicitGemm {
   const void* residual;
   bool relu;
   Matrix out;
+  int32_t* has_nan;   // with groups, set if a sum is one
   Partials partials;  // the rest is as in `NormSums`
   const void *norm_feats, *norm_out;
   const float* norm_affine;  // the scales and then the shifts, if they tell where its ReLU cut
@@ -31,6 +32,15 @@ struct ImplicitGemm {
   // The nth costliest tile, or without a schedule simply the nth.
   __device__ TileEntry tile(int nth) const {
     return tiles.schedule ? tiles.schedule[nth] : TileEntry{nth, 0};
+  }
+
+  template <int Slabs, int Count>
+  __device__ void look_for_nan(const float (&sums)[Slabs][Count]) const {
+    if (!has_nan) return;
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < Slabs * Count; ++i) total += sums[i / Count][i % Count];
+    if (isnan(total)) *has_nan = 1;
   }
 
   __device__ int offsets_of(TileEntry entry) const {
@@ -86,6 +96,9 @@ struct Sm80 {
   static std::vector<JobShape> shapes();
   static void launch(const ImplicitGemm& problem, JobShape shape, Stream stream);
 };
+
+// Follows the launch of a problem with groups, whose result has so many real `channels`.
+void mend_groups(const ImplicitGemm& problem, Links links, int channels, Stream stream);
 
 // Four 8 x 8 matrices of 16-bit values. Each lane gives a row's shared address.
 __device__ inline void load_matrices(uint32_t row, uint32_t* fragment) {

@@ -275,6 +275,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
           .store(part, scales + i, shifts + i, sums[0] + i / 2, sums[1] + i / 2);
     }
   } else {
+    p.look_for_nan(sums);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       slabs[i].store<T, S::kWarpWidth>(p, channel, scales, shifts, sums[i]);

@@ -370,6 +370,7 @@ __device__ void multiply(const ImplicitGemm& p, typename S::Shared& shared, int 
       }
     } else {
       take_turn();
+      p.look_for_nan(sums);
 #pragma unroll
       for (int i = 0; i < S::kSlabs; ++i)
         slabs[i].template store<T, S::kWidth>(p, channel, shared.scale, shared.shift, sums[i]);

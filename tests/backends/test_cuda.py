@@ -103,6 +103,16 @@ def test_infinities_and_nans_in_fp32(gpu):
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
 
 
+@pytest.mark.parametrize(("channels", "groups"), [((16, 16), 16), ((20, 30), 5), ((96, 144), 3)])
+def test_an_infinity_stays_in_its_group(gpu, precision, channels, groups):
+    layer = sc.nn.Conv3d(*channels, 3, groups=groups).to(gpu, precision.dtype)
+    x = cloud(900, channels[0], gpu, precision.dtype, extent=12)
+    x.features[5, 1], x.features[700, -1] = torch.inf, torch.nan
+    got, want = results(layer, x)[0], results(layer, x, backend="portable")[0]
+    assert 0 < want.isnan().sum() <= 27 * channels[1] // groups
+    torch.testing.assert_close(got, want, rtol=0, atol=20 * precision.tolerance, equal_nan=True)
+
+
 @tf32()
 def test_tf32_is_rounded_not_cut(gpu):
     """Cutting would shrink every layer's output by a few parts in ten thousand."""
