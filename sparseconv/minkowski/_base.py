@@ -61,7 +61,11 @@ class Tensor(_Fields):
 
     @coordinate_manager.setter
     def coordinate_manager(self, manager: CoordinateManager) -> None:
-        check_rows(self._F, manager._rows(self.coordinate_key))
+        self._move(self.coordinate_key, manager)
+
+    def _move(self, key: CoordinateMapKey, manager: CoordinateManager) -> None:
+        """Put these features at the coordinates that ``manager`` has under ``key``."""
+        check_rows(self._F, manager._rows(key))
         self._manager = manager
 
     @property

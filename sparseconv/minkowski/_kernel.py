@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +18,22 @@ from sparseconv.minkowski._enums import RegionType
 from sparseconv.nn import Kernel
 
 _GEOMETRY = ("kernel_size", "kernel_stride", "kernel_dilation", "region_type", "region_offsets")
+
+
+class _Axes(list[int]):
+    """A generator's list, whose items can be assigned too."""
+
+    def __init__(self, values: Sequence[int], generator: KernelGenerator) -> None:
+        super().__init__(values)
+        self._generator = weakref.ref(generator)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        if (generator := self._generator()) is not None:
+            generator._derive()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([*self],)
 
 
 class KernelGenerator:
@@ -57,9 +74,14 @@ class KernelGenerator:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """MinkowskiEngine's layers read the geometry at every call, so users may assign to it."""
-        super().__setattr__(name, value)
+        is_list = name in _GEOMETRY and isinstance(value, list)
+        super().__setattr__(name, _Axes(value, self) if is_list else value)
         if name in _GEOMETRY and hasattr(self, "_region"):
             self._derive()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        lists = [name for name in _GEOMETRY if isinstance(state[name], list)]
+        vars(self).update(state | {name: _Axes(state[name], self) for name in lists})
 
     def _derive(self) -> None:
         size, stride, dilation = (

@@ -38,6 +38,13 @@ from sparseconv.tensor import sparse_tensor as native
 _Mode = SparseTensorQuantizationMode
 
 
+class _MovesTensor:
+    """For the key, which is then read as a plain attribute is."""
+
+    def __set__(self, tensor: SparseTensor, key: CoordinateMapKey) -> None:
+        tensor._move(key, tensor._manager)
+
+
 @dataclass(init=False, repr=False, eq=False)
 class SparseTensor(Tensor):
     """``features`` [N, C] at ``coordinates`` [N, 1 + D], or on a manager's map.
@@ -46,7 +53,7 @@ class SparseTensor(Tensor):
     place of the first. ``allocator_type`` and ``minkowski_algorithm`` are hints, with no effect.
     """
 
-    coordinate_map_key: CoordinateMapKey
+    coordinate_map_key: CoordinateMapKey = _MovesTensor()  # type: ignore[assignment]
     _inverse = None  # each given row's voxel, unless no rows were merged
 
     def __init__(
@@ -82,7 +89,7 @@ class SparseTensor(Tensor):
         check_stride(stride, key)
         if requires_grad is not None:
             features.requires_grad_(requires_grad)
-        self.coordinate_map_key, self._manager = manager._map(key).key, manager
+        vars(self).update(coordinate_map_key=manager._map(key).key, _manager=manager)
         self.quantization_mode = quantization_mode
 
     @property
@@ -113,6 +120,15 @@ class SparseTensor(Tensor):
 
     def _with(self, features: torch.Tensor) -> SparseTensor:
         return on_map(self._x.with_features(features), self.coordinate_map_key, self._manager)
+
+    def _move(self, key: CoordinateMapKey, manager: CoordinateManager) -> None:
+        found = manager._map(key)
+        if found.grid is not self._x._grid:
+            check_rows(self._F, found.grid.coords)
+            self._x = native.on_grid(self._x._operand(), found.grid)
+            for derived in ("_C", "_batchwise_row_indices", "_indices", "_inverse"):
+                vars(self).pop(derived, None)
+        vars(self).update(coordinate_map_key=found.key, _manager=manager)
 
     def _plain(self) -> native.SparseTensor:
         return self._x
@@ -313,7 +329,7 @@ def on_map(
 ) -> SparseTensor:
     """A tensor from one that is known to have the map's rows. It does not look inside ``x``."""
     tensor = object.__new__(SparseTensor)
-    tensor._x, tensor.coordinate_map_key, tensor._manager = x, key, manager
+    tensor.__dict__ = {"_x": x, "coordinate_map_key": key, "_manager": manager}
     return tensor
 
 

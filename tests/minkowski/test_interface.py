@@ -331,3 +331,24 @@ def test_install_does_not_replace_an_imported_engine(monkeypatch):
     monkeypatch.setitem(sys.modules, "MinkowskiEngine", np)
     with pytest.raises(RuntimeError, match="already imported"):
         ME.install()
+
+
+def test_assigning_a_key_moves_the_tensor():
+    sites = torch.tensor([[0, 0], [0, 1], [0, 2]])
+    x, layer = ME.SparseTensor(torch.ones(3, 1), sites), ME.MinkowskiSumPooling(3, dimension=1)
+    apart = ME.SparseTensor(torch.ones(3, 1), 5 * sites, coordinate_manager=x.coordinate_manager)
+    assert torch.equal(x.C, sites.int())
+    x.coordinate_map_key = apart.coordinate_map_key
+    assert torch.equal(x.C, apart.C)
+    assert layer(x).F.flatten().tolist() == [1, 1, 1]
+    with pytest.raises(ValueError, match="a row for each"):
+        x.coordinate_map_key = x.coordinate_manager.stride(x.coordinate_map_key, 16)
+
+
+@pytest.mark.parametrize("copied", [lambda layer: layer, copy.deepcopy])
+def test_assigning_one_axis_of_a_generator(copied):
+    x = ME.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0, 0], [0, 0, 2]]))
+    layer = copied(ME.MinkowskiSumPooling(3, dimension=2))
+    assert layer(x).F.flatten().tolist() == [1, 1]
+    layer.kernel_generator.kernel_dilation[1] = 2
+    assert layer(x).F.flatten().tolist() == [2, 2]
