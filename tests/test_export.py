@@ -107,3 +107,9 @@ def test_voxelising_pooling_and_dense_tensors_are_exported(device):
     for count in (30, 500):
         points = torch.rand(count, 3, device=device)
         torch.testing.assert_close(program.module()(points), net(points))
+
+
+def test_an_exported_u_net_hashes_each_grid_once():
+    net = sc.models.MinkUNet(3, 2, sc.models.Variant((8,) * 4, (1,) * 4, stem=8)).eval()
+    calls = [node.target for node in torch.export.export(net, (cloud(100, 3),)).graph.nodes]
+    assert calls.count(torch.ops.sparseconv.hash_table.default) == 3
