@@ -59,10 +59,12 @@ class Replayed:
         tape: Tape | None = recording.current()
         is_simple = len(args) == 1 and not kwargs and isinstance(args[0], HasFeatures)
         x = args[0]._plain() if is_simple else None
-        if tape is None or x is None or not tape.is_steady() or not tape._takes(x._operand()):
+        if tape is None or x is None or not tape._takes(x._operand()):
             return internals.call_usually(self._part, *args, **kwargs)
         grid, kind = x._grid, "cuda" if tape.is_cuda else tape.device.type
-        number = tape._features(x._operand(), grid)
+        number = tape._features(x._operand(), grid)  # on a first call too, for the same record
+        if not tape.is_steady():
+            return internals.call_usually(self._part, *args)
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         place = len(tape._entries), number, tape._entries[number][4:]
         situation = *place, type(args[0]), grid._stride, grid._shape is None, autocast

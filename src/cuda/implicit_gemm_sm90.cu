@@ -317,6 +317,7 @@ __device__ void multiply_job(typename S::Stages& ring, typename S::Stages::Turn&
       start_float_products<S>(ring.await_full(turn), first_row, stage > 0, kSplit ? own : sums);
       cute::warpgroup_wait<0>();
       pin(kSplit ? own : sums);
+      __syncwarp();  // one lane releases the stage for all that read it
       ring.release(turn.slot);
       turn.advance();
 #pragma unroll

@@ -9,7 +9,7 @@ from torch import nn
 import sparseconv as sc
 import sparseconv.minkowski as ME
 
-from support import assert_near, cloud
+from support import assert_near, cloud, steps_of
 
 CALLS = range(4)  # one settles the weights, one is remembered, and the rest can be replayed
 
@@ -90,6 +90,7 @@ def test_a_u_net_is_not_called_again(device, is_whole, monkeypatch):
             monkeypatch.delattr(sc.models.MinkUNet, "forward")
         got = fast(sc.SparseTensor(x.features, x.coords), *extra)
         assert_near(*((got.features, want.features) if is_whole else (got[0], want[0])), 1e-5)
+    assert len(steps_of(fast)) == 1  # the first call's program serves the rest
 
 
 def test_minkowski_layers_follow_their_kernel_generator(device):
