@@ -322,10 +322,6 @@ class Backend(ABC):
         outputs, offsets = torch.nonzero(table.T >= 0).unbind(1)
         return outputs.int(), table[offsets, outputs]
 
-    def gather(self, feats: Tensor, rows: Tensor) -> Tensor:
-        """``feats[rows]``, for floats [N, C] and contiguous int64 [M] from zero."""
-        return feats.index_select(0, rows)
-
     def to_dense(self, feats: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
         """``feats`` [N, C] at the places of their sites, among zeros: a contiguous tensor."""
         dense = feats.new_zeros(layout.sizes(feats.shape[1]))

@@ -163,12 +163,6 @@ class Native(Backend, FusedNorm):
         self.core.transpose(links, table, self.stream())
         return table
 
-    def gather(self, feats: Tensor, rows: Tensor) -> Tensor:
-        """torch's gives each row a block of a GPU's threads, which narrow rows leave idle."""
-        out = self.matrix(feats, rows.shape[0], feats.shape[1])
-        self.core.gather_rows(feats, rows, out, self.stream())
-        return out
-
     def to_dense(self, feats: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
         dense = self.empty(*layout.sizes(feats.shape[1]), dtype=feats.dtype)
         self.core.to_dense(feats, sites, self.core.DenseLayout(*layout), dense, self.stream())

@@ -43,9 +43,8 @@ def attention(
     require_grid("attention", grid)
     operands = _checked({"q": q, "k": k, "v": v}, grid._sites.coords)
     groups = Scope(window, shift, patch, curve, axes).partition("attention", grid)
-    q, k, v = (permuted(x.flatten(1), groups.rows, groups.places).view(x.shape) for x in operands)
-    out = within(groups, q, k, v, scale)
-    return permuted(out.flatten(1), groups.places, groups.rows).view(out.shape)
+    q, k, v = (permuted(x, groups.rows, groups.places) for x in operands)
+    return permuted(within(groups, q, k, v, scale), groups.places, groups.rows)
 
 
 def _checked(operands: dict[str, Tensor], coords: Tensor) -> list[Tensor]:
@@ -84,7 +83,7 @@ def within(groups: Partition, q: Tensor, k: Tensor, v: Tensor, scale: float | No
 
 
 def permuted(feats: Tensor, rows: Tensor, places: Tensor) -> Tensor:
-    """``feats[rows]`` for a matrix, where ``places`` is the inverse permutation."""
+    """``feats[rows]``, where ``places`` is the inverse permutation."""
     backend = backends.select(feats)
     if backend.is_traced:
         return feats.index_select(0, rows)
@@ -95,8 +94,8 @@ class _Permute(Function):
     """Its gradient is one more gather, where torch's would clear a tensor and add to it."""
 
     @staticmethod
-    def forward(backend: Backend, feats: Tensor, rows: Tensor, places: Tensor) -> Tensor:
-        return backend.gather(feats, rows)
+    def forward(_: Backend, feats: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+        return feats.index_select(0, rows)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -5,7 +5,6 @@
 #include "bindings/operations.h"
 #include "common/curves.h"
 #include "common/dense.h"
-#include "common/gather.h"
 #include "common/ops.h"
 
 namespace sparseconv::bindings {
@@ -35,7 +34,6 @@ void define_shared(py::module_& module, const Extra&... extra) {
       .def(py::init<int, Sizes, Sizes, Sizes, bool>());
   module.def("to_dense", &to_dense, extra...);
   module.def("from_dense", &from_dense, extra...);
-  module.def("gather_rows", &gather_rows, extra...);
   module.def("neighbours", &neighbours, extra...);
   module.def("transpose", &transpose, extra...);
   module.def("average_workspace_bytes", &average_workspace_bytes);
