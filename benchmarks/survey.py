@@ -61,24 +61,25 @@ def guess(classifier: Classifier, xyz: torch.Tensor, features: torch.Tensor) -> 
     return torch.rand(len(xyz), len(classifier.spec.classes), device=xyz.device)
 
 
-def timed(args: argparse.Namespace, scan: Path, out: Path) -> tuple[float, float, str]:
+def timed(args: argparse.Namespace, scan: Path, out: Path) -> tuple[float, float, float, str]:
     if args.no_network:
         Classifier.probabilities = guess
     segmenter = sc.segmentation.load(args.run, args.device)
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     sc.segmentation.label_scans(segmenter, scan, out, units="m", memory=args.memory, overwrite=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return time.perf_counter() - start, peak, str(segmenter.device)
+    return time.perf_counter() - start, time.process_time() - cpu_start, peak, str(segmenter.device)
 
 
 def speed(args: argparse.Namespace, folder: Path, points: int) -> None:
     # A process inherits its parent's peak, so the parent must stay small.
     in_a_new_process(lay_out, args.tile, folder / "large.laz", points)
     start = time.perf_counter()
-    seconds, peak, device = in_a_new_process(timed, args, folder / "large.laz", folder / "out")
+    seconds, cpu, peak, device = in_a_new_process(timed, args, folder / "large.laz", folder / "out")
     print(
-        f"{points:,} points on {device}: {seconds:.1f} s, {points / seconds / 1e6:.3f} million a "
-        f"second, peak {peak / 1e9:.2f} GB; {time.perf_counter() - start:.1f} s with start-up",
+        f"{points:,} points on {device}: {seconds:.1f} s ({cpu:.1f} of CPU), "
+        f"{points / seconds / 1e6:.3f} million a second, peak {peak / 1e9:.2f} GB; "
+        f"{time.perf_counter() - start:.1f} s with start-up",
         flush=True,
     )
 

@@ -69,7 +69,11 @@ def write_page(
     listing = SubElement(body, "dl")
     for name, value in facts.items():
         _text(listing, "dt", name)
-        _text(listing, "dd", value)
+        entries = SubElement(listing, "dd")
+        # Apart, so that a name that runs from right to left does not take its neighbours along.
+        for entry in value.split(","):
+            _text(entries, "bdi", entry).tail = ","
+        entries[-1].tail = None
     if evaluation:
         _add_scores(body, evaluation)
     if log:
