@@ -242,6 +242,7 @@ def test_the_crops_of_a_small_thing_are_as_many_voxels_wide_as_any(tmp_path, cap
         fit(tmp_path, steps=1, data=[Scene("a", xyz, {}, 2 + (xyz[:, 0] > 0.02))], options=options)
     assert load(tmp_path).voxel_size == 0.0007
     assert f"crops {width} m wide" in caplog.text
+    assert len({view.angle for view in load_model(tmp_path)[0].views}) == (1 if up == "z" else 4)
 
 
 @pytest.mark.parametrize(("height", "steps"), [(0, [30]), (12, range(14, 23))])

@@ -37,6 +37,8 @@ class Recipe:
 MIN_EPOCHS = 10
 USUAL_LAYERS = 1.8
 """Crops that are fuller, as of foliage, get fewer steps, so that a run's work stays the same."""
+VIEWS_WITHOUT_UP = 4
+"""Things may then lie at any angle, and answers differ more from one grid to the next."""
 
 _TINY, _LARGE = VARIANTS["MinkUNetTiny"], VARIANTS["MinkUNet14A"]
 # Many small crops teach more than a few large ones of the same cost.

@@ -40,6 +40,7 @@ from .loop import Budget, TrainingLoop
 from .recipe import (
     MIN_EPOCHS,
     USUAL_LAYERS,
+    VIEWS_WITHOUT_UP,
     Recipe,
     choose_classes,
     choose_point_width,
@@ -118,7 +119,8 @@ def train(
     scale = Scale.of(scenes)
     axis = viewing_axis(some_clouds(scenes)) if up == NO_UP else None
     spec = _specify(scenes, scale, classes, up, options, recipe, earlier)
-    views = choose_views(recipe.views, spec.voxel_size, turned=axis in (None, 2))
+    count = max(recipe.views, VIEWS_WITHOUT_UP) if up == NO_UP else recipe.views
+    views = choose_views(count, spec.voxel_size, turned=axis in (None, 2))
     spec = replace(spec, views=views, profile=profile_scenes(scenes, spec, stated))
     if earlier:
         for index in range(0, len(scenes), 1 + len(scenes) // _CHECKED_SCENES):
