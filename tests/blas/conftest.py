@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sparseconv as sc
-from sparseconv.backends import _select, rocm
+from sparseconv.backends import _select, rocm, torch_internals
 
 # name: the device, and the options
 ENGINES = {
@@ -39,7 +39,7 @@ def double_file(tmp_path_factory):
 def double(double_file, monkeypatch):
     """Makes the ROCm back end serve the CPU's tensors, on stream 7, and gives its library."""
     monkeypatch.setattr(rocm, "library_file", lambda: double_file)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 7, raising=False)
+    monkeypatch.setattr(torch_internals, "raw_stream", lambda _: 7)
     backend = rocm.load(torch.device("cuda", 0))
     monkeypatch.setattr(_select, "_automatic", lambda _: backend)
     library = ctypes.CDLL(double_file)

@@ -10,6 +10,7 @@ from sparseconv.cli import main
 from sparseconv.datasets import S3DIS, LabelledFiles, ModelNet40, ScanNet, SemanticKITTI
 
 XYZ = np.random.default_rng(0).uniform(0, 4, (60, 3)).astype(np.float32)
+MOVED = XYZ + 1  # for training, which would leave out a copy of a validation scan
 
 
 def put(path, data):
@@ -24,7 +25,8 @@ def names(dataset, root):
 def kitti(root):
     for number in ("00", "08", "10", "11"):
         folder = root / "dataset/sequences" / number
-        put(folder / "velodyne/000000.bin", np.c_[XYZ, XYZ[:, 0] / 4].tobytes())
+        xyz = XYZ if number == "08" else MOVED
+        put(folder / "velodyne/000000.bin", np.c_[xyz, XYZ[:, 0] / 4].tobytes())
         if number != "11":
             labels = np.resize([252 + (7 << 16), 60, 52] if number == "08" else [10, 70], 60)
             put(folder / "labels/000000.label", labels.astype("<u4").tobytes())
@@ -36,7 +38,7 @@ def scannet(root):
         stem = f"{folder}/scene{scene}/scene{scene}_vh_clean_2"
         header = "ply\nformat ascii 1.0\nelement vertex 60\n"
         header += "".join(f"property float {axis}\n" for axis in "xyz") + "property uchar red\n"
-        rows = [" ".join(map(str, point)) for point in XYZ]
+        rows = [" ".join(map(str, point)) for point in (MOVED if scene == "0000_00" else XYZ)]
         put(root / f"{stem}.ply", header + "end_header\n" + "".join(f"{r} 9\n" for r in rows))
         if folder == "scans":
             codes = np.resize([39, 13, 1] if scene == "0011_00" else [2, 5], 60)
@@ -51,7 +53,8 @@ def s3dis(root):
     rooms = {"Area_1/office_1": ["chair_1", "floor_1"], "Area_5/hallway_6": ["stairs_1", "wall_3"]}
     for room, objects in rooms.items():
         put(root / room / f"{room[7:]}.txt", "not read")
-        for name, part in zip(objects, np.split(XYZ, 2), strict=True):
+        xyz = MOVED if "office" in room else XYZ
+        for name, part in zip(objects, np.split(xyz, 2), strict=True):
             put(
                 root / room / f"Annotations/{name}.txt",
                 "".join(f"{x} {y} {z} 1 185 187\n" for x, y, z in part),
