@@ -31,7 +31,7 @@ def test_sddmm_loops_over_a_batch_with_one_plan(double):
 def test_each_stream_has_its_own_buffer(double, monkeypatch):
     a, _ = sparse((6, 5), 12)
     a @ dense(5, 3)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 8)
+    monkeypatch.setattr(sc.backends.torch_internals, "raw_stream", lambda _: 8)
     a @ dense(5, 3)
     assert (double.double_calls(), double.double_stream()) == (2 * FIRST_CALL, 8)
 
