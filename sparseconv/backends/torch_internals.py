@@ -35,10 +35,7 @@ def hooked(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
-        or (
-            (module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks)
-            and not torch.compiler.is_compiling()  # which has hooks of its own
-        )
+        or (has_global_hooks() and not torch.compiler.is_compiling())  # which has hooks of its own
     )
 
 

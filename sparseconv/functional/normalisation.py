@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.contract import Epilogue, Norm, Tracking, accumulator
-from sparseconv.backends.torch_internals import hooked, uses_cudnn, weight_and_bias
+from sparseconv.backends.torch_internals import hooked, norm_vectors, uses_cudnn
 from sparseconv.functional import batch_statistics
 from sparseconv.functional.batch_statistics import Stage
 from sparseconv.functional.recording import Deferred, Operand, as_tensor, computed, converts_to
@@ -28,8 +28,7 @@ def is_plain(bn: nn.Module) -> bool:
 
 def state_of(bn: Any, feats: Operand, channels: int) -> tuple[Norm, Tracking | None]:
     """What the layer would now do, checked against so many ``channels`` like ``feats``."""
-    buffers, (weight, bias) = bn._buffers, weight_and_bias(bn)
-    mean, var, dtype = buffers["running_mean"], buffers["running_var"], feats.dtype
+    (mean, var, weight, bias), dtype = norm_vectors(bn), feats.dtype
     state = mean if weight is None else weight
     for vector in (mean, var, weight, bias):  # pruning tools replace these, and not num_features
         if vector is not None and vector.numel() != channels:
@@ -45,7 +44,7 @@ def state_of(bn: Any, feats: Operand, channels: int) -> tuple[Norm, Tracking | N
         raise TypeError(f"BatchNorm: features are {dtype}, the layer is {state.dtype}")
     if mean is not None and not bn.training:
         return Norm(mean, var, weight, bias, bn.eps), None
-    batches = buffers["num_batches_tracked"]
+    batches = bn._buffers["num_batches_tracked"]
     if mean is None or not bn.track_running_stats:
         mean = var = batches = None
     return Norm(mean, var, weight, bias, bn.eps), Tracking(batches, bn.momentum)

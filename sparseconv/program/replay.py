@@ -61,8 +61,8 @@ class Replayed:
         x = args[0]._plain() if is_simple else None
         if tape is None or x is None or not tape._takes(x._operand()):
             return internals.call_usually(self._part, *args, **kwargs)
-        grid, kind = x._grid, "cuda" if tape.is_cuda else tape.device.type
-        number = tape._features(x._operand(), grid)  # on a first call too, for the same record
+        given, grid, kind = x._operand(), x._grid, "cuda" if tape.is_cuda else tape.device.type
+        number = tape._features(given, grid)  # on a first call too, for the same record
         if not tape.is_steady():
             return internals.call_usually(self._part, *args)
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
@@ -72,7 +72,7 @@ class Replayed:
         fits = fragment is not None and fragment.situation == situation and self._is_unchanged()
         if fragment is not None and fits and (feats := _replay(fragment, tape, grid)) is not None:
             return args[0]._holding(feats)
-        entries, dispatched, given = tape._entries, tape.dispatched, x._operand()
+        entries, dispatched = tape._entries, tape.dispatched
         out = internals.call_usually(self._part, *args)
         is_all_recorded = tape._entries is entries and tape.dispatched == dispatched
         is_input_kept = type(given) is not Pending or given.number == number
