@@ -20,7 +20,6 @@ endif()
 
 if(CMAKE_CUDA_COMPILER AND SPARSECONV_CUDA_HEADERS)
   set(SPARSECONV_CUDA ON CACHE BOOL "Build the CUDA kernels")
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80 90a-real CACHE STRING "Some of 75-real, 80 and 90a-real")
 elseif(SPARSECONV_CUDA)
   message(FATAL_ERROR "The CUDA kernels need nvcc, and CUTLASS's include folder as "
     "-DSPARSECONV_CUDA_HEADERS=FOLDER. For the CPU alone, pass -DSPARSECONV_CUDA=OFF.")

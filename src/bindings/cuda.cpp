@@ -3,6 +3,7 @@
 #include "bindings/vendor.h"
 #include "cuda/declarations.h"
 #include "cuda/spmm.h"
+#include "cuda/targets.h"
 
 namespace sparseconv::bindings {
 
@@ -24,6 +25,9 @@ PYBIND11_MODULE(_cuda, module) {
   using namespace sparseconv;
   bindings::define_shared(module);
   module.def("target", [](Stream stream) { return device_info(stream).target; });
+  module.def("kernel_target", &kernel_target);
+  module.attr("architectures") = SC_ARCHITECTURES;
+  module.attr("toolkit") = SC_TOOLKIT;
   module.def("new_stream", &new_stream);
   bindings::define_cusparse(module);
   module.def("spmm", &blas::spmm);

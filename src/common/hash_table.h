@@ -7,6 +7,7 @@
 
 #include <vector>
 
+#include "common/intrinsics.h"
 #include "common/types.h"
 
 namespace sparseconv {
@@ -154,10 +155,10 @@ class HashTable {
   // On the CPU, starts to load the slot at which a search for the site will begin. Unless it is
   // inlined, GCC takes a call to this for one with no effect, and drops it.
   template <int Width>
-  __attribute__((always_inline)) void prefetch(const Site<Width>& site) const {
+  SC_INLINE void prefetch(const Site<Width>& site) const {
     const uint32_t slot = start(site).slot;
-    __builtin_prefetch(keys_ + slot);
-    __builtin_prefetch(rows_ + slot);
+    host::prefetch(keys_ + slot);
+    host::prefetch(rows_ + slot);
   }
 
  private:
@@ -191,9 +192,7 @@ class HashTable {
 #ifdef __CUDA_ARCH__
     return atomicCAS(reinterpret_cast<unsigned long long*>(slot), kEmpty, key);
 #else
-    uint64_t held = kEmpty;
-    __atomic_compare_exchange_n(slot, &held, key, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-    return held;
+    return host::compare_and_swap(slot, kEmpty, key);
 #endif
   }
 
@@ -201,10 +200,7 @@ class HashTable {
 #ifdef __CUDA_ARCH__
     atomicMin(slot, row);
 #else
-    uint32_t held = __atomic_load_n(slot, __ATOMIC_RELAXED);
-    while (row < held && !__atomic_compare_exchange_n(slot, &held, row, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-    }
+    host::atomic_min(slot, row);
 #endif
   }
 

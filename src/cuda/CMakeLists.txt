@@ -42,5 +42,8 @@ set(CUDA_OBJECTS ${objects} PARENT_SCOPE)
 if(SPARSECONV_PYTHON)
   pybind11_add_module(_cuda NO_EXTRAS ${SHARED_BINDINGS} ../bindings/cuda.cpp ../bindings/cusparse.cpp)
   target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+  set_source_files_properties(../bindings/cuda.cpp PROPERTIES COMPILE_DEFINITIONS
+    "SC_ARCHITECTURES=\"${architectures}\";SC_TOOLKIT=\"${NVCC_VERSION}\"")
   target_link_libraries(_cuda PRIVATE ${objects})
 endif()

@@ -1,11 +1,18 @@
 #include <mutex>
 
 #include "cuda/runtime.cuh"
+#include "cuda/targets.h"
 
 namespace sparseconv {
 namespace {
 
 __global__ void probe() {}
+
+#ifdef SC_HOPPER
+constexpr bool kHasHopperKernels = true;
+#else
+constexpr bool kHasHopperKernels = false;
+#endif
 
 // cuCtxGetCurrent and cuCtxSetCurrent, without linking to the driver.
 struct Contexts {
@@ -44,7 +51,9 @@ DeviceInfo device_info(Stream stream) {
                                  stream.device));
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, probe));
-    info.target = attributes.ptxVersion;
+    int major;
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, stream.device));
+    info.target = kernel_target(major, attributes.ptxVersion, kHasHopperKernels);
   });
   return info;
 }

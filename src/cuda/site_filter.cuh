@@ -27,7 +27,7 @@ class SiteFilter {
   explicit SiteFilter(Bytes buffer)
       : words_(reinterpret_cast<uint32_t*>(buffer.data + buffer.size / 7 * 6)),
         mask_(uint32_t(std::min<int64_t>(buffer.size / 7 * 8, int64_t(1) << 32) - 1)),
-        shift_(__builtin_clz(mask_)) {}
+        shift_(31 - host::highest_bit(mask_)) {}
 
   // Of a site's or an offset's coordinates, the first of which is `axes[0]`.
   template <int Width, class T>

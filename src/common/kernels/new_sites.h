@@ -22,27 +22,17 @@ SC_DEVICE Entry claim(Entry* slot, Entry entry) { return atomicCAS(slot, Entry(0
 SC_DEVICE Entry lower(Entry* slot, Entry entry) { return atomicMin(slot, entry); }
 #else
 using Entry = uint64_t;
-inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
-inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
-inline void flip_bits(uint32_t* word, uint32_t bits) {
-  __atomic_fetch_xor(word, bits, __ATOMIC_RELAXED);
-}
+using host::count_bits;
+using host::lowest_bit;
+inline void flip_bits(uint32_t* word, uint32_t bits) { host::atomic_xor(word, bits); }
 
 // Writes `entry` if the slot is empty. Returns what it held, as `lower` does.
 inline Entry claim(Entry* slot, Entry entry) {
-  Entry held = __atomic_load_n(slot, __ATOMIC_RELAXED);
-  if (!held)
-    __atomic_compare_exchange_n(slot, &held, entry, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-  return held;
+  const Entry held = host::atomic_load(slot);
+  return held ? held : host::compare_and_swap(slot, Entry(0), entry);
 }
 
-inline Entry lower(Entry* slot, Entry entry) {
-  Entry held = __atomic_load_n(slot, __ATOMIC_RELAXED);
-  while (entry < held && !__atomic_compare_exchange_n(slot, &held, entry, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-  }
-  return held;
-}
+inline Entry lower(Entry* slot, Entry entry) { return host::atomic_min(slot, entry); }
 #endif
 
 // An entry holds, from the top: a set bit, part of its site's hash, its candidate and its offset.
@@ -89,7 +79,7 @@ class Candidates {
     for (int i = 0; i < Width - 1; ++i) {
       scale_[i] = rule.scale.empty() ? 1 : rule.scale.at(i);
       bounds_[i] = rule.bounds.empty() ? 0 : rule.bounds.at(i);
-      lattice_[i] = rule.lattice.at(i), shift_[i] = __builtin_ctz(lattice_[i]);
+      lattice_[i] = rule.lattice.at(i), shift_[i] = host::lowest_bit(lattice_[i]);
       is_binary_ &= lattice_[i] == 1 << shift_[i];
     }
   }

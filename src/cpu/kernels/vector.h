@@ -1,6 +1,7 @@
 // All that differs between instruction sets: the vector type and a few operations on it.
 #pragma once
 
+#include "common/intrinsics.h"
 #include "cpu/kernels.h"
 
 #if defined(__AVX2__)
@@ -9,7 +10,6 @@
 #include <arm_neon.h>
 #endif
 
-#define SC_INLINE inline __attribute__((always_inline))
 #define SC_UNROLL _Pragma("GCC unroll 8")
 
 namespace sparseconv::cpu {
