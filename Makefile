@@ -4,11 +4,10 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
 # Build for the GPU that is here, and skip CUDA where there is none.
-CAPABILITY := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]')
-ifeq ($(CAPABILITY),)
+ifeq ($(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9]'),)
 export SPARSECONV_CUDA ?= 0
 endif
-export SPARSECONV_CUDA_ARCHS ?= $(if $(filter 9.0,$(CAPABILITY)),90a,$(if $(filter 7.5,$(CAPABILITY)),75,80))
+export TORCH_CUDA_ARCH_LIST ?= native
 
 NATIVE := $(shell find src -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp tests/deploy/fuzz/*.cpp tests/deploy/fuzz/*.h)
@@ -17,7 +16,7 @@ FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp tests/deploy/fuzz/*.cpp tes
 
 install: $(VENV)/installed
 
-$(VENV)/installed: $(NATIVE) $(wildcard CMakeLists.txt src/*/CMakeLists.txt) setup.py pyproject.toml
+$(VENV)/installed: $(NATIVE) $(wildcard CMakeLists.txt src/*/CMakeLists.txt cmake/*) setup.py pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[test]'
@@ -46,4 +45,4 @@ format: $(VENV)/linters
 	$(BIN)/clang-format -i $(FORMATTED)
 
 clean:
-	rm -rf build *.egg-info sparseconv/backends/*.so $(VENV)/installed
+	rm -rf build *.egg-info sparseconv/backends/*.so sparseconv/backends/*.failed $(VENV)/installed

@@ -1,10 +1,7 @@
 """Builds the native modules with CMake and Ninja. Everything else is in pyproject.toml.
 
-SPARSECONV_CUDA        0 skips the CUDA module, 1 insists on it, and "wheels" builds it with
-                       NVIDIA's compiler wheels. By default, nvcc decides.
-SPARSECONV_CUDA_ARCHS  the GPU targets, such as "90a". By default, all of them.
-SPARSECONV_ROCM        0 skips the ROCm module, 1 insists on it. By default, its headers decide.
-SPARSECONV_BUILD_DIR   where the objects are compiled and kept. By default, pip chooses.
+docs/install.md lists the variables that it reads. A GPU module that none of them asks for is built
+where its tools are found, and left out, with the reason, if that fails.
 """
 
 from __future__ import annotations
@@ -14,6 +11,10 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -21,7 +22,6 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-TARGETS = {"75": "75-real", "80": "80", "90a": "90a-real"}  # 80 also embeds PTX, for later cards
 CUTLASS, CUSPARSE = "nvidia-cutlass==4.2.0.0", "nvidia-cusparse==12.6.3.3"
 COMPILER = (  # of one release: nvcc cannot assemble what a later nvvm emits
     "nvidia-cuda-nvcc==13.0.88",
@@ -31,10 +31,47 @@ COMPILER = (  # of one release: nvcc cannot assemble what a later nvvm emits
     "nvidia-cuda-cccl==13.0.85",
 )
 FROM_WHEELS = os.environ.get("SPARSECONV_CUDA") == "wheels"
+WINDOWS = sys.platform == "win32"
+ASKED_FOR = {
+    "_cpu": True,
+    "_cuda": os.environ.get("SPARSECONV_CUDA") in ("1", "wheels")
+    or (bool(os.environ.get("SPARSECONV_CUDA_ARCHS")) and os.environ.get("SPARSECONV_CUDA") != "0"),
+    "_rocm": os.environ.get("SPARSECONV_ROCM") == "1",
+}
+
+
+class BuildError(Exception):
+    """Its text is the line that says best what went wrong."""
+
+
+def tell(message: str) -> None:
+    """pip hides the output of a build that succeeds, so this also goes straight to the terminal."""
+    print(message, file=sys.stderr)
+    if not sys.stderr.isatty():
+        with suppress(OSError), open("CON" if WINDOWS else "/dev/tty", "w") as terminal:
+            print(f"\n{message}", file=terminal)
+
+
+def enter_visual_studio() -> None:
+    """Take the variables of its developer prompt, without which Ninja finds no compiler."""
+    installer = Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio/Installer")
+    if shutil.which("cl") or not installer.is_dir():
+        return
+    search = ["-latest", "-products", "*", "-utf8", "-find", r"VC\Auxiliary\Build\vcvarsall.bat"]
+    script = subprocess.check_output([installer / "vswhere.exe", *search], encoding="utf-8").strip()
+    if script:
+        machine = sysconfig.get_platform().removeprefix("win-")
+        lines = subprocess.check_output(f'cmd /u /c "{script}" {machine} >nul && set')
+        pairs = (line.partition("=") for line in lines.decode("utf-16le").splitlines())
+        os.environ.update({name: value for name, _, value in pairs if name and value})
+        os.environ.setdefault("CXX", "cl")
 
 
 def has_compiler() -> bool:
-    names = os.environ["CXX"].split()[:1] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    if WINDOWS:
+        enter_visual_studio()
+    given = os.environ.get("CXX", "").strip()
+    names = [given, given.split()[0]] if given else ["cl"] if WINDOWS else ["c++", "g++", "clang++"]
     if any(map(shutil.which, names)):
         return True
     if FROM_WHEELS or "1" in map(os.environ.get, ("SPARSECONV_CUDA", "SPARSECONV_ROCM")):
@@ -47,7 +84,7 @@ def find_nvcc() -> str | None:
     wanted = os.environ.get("SPARSECONV_CUDA")
     if wanted in ("0", "wheels"):
         return None
-    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    home = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH", "/usr/local/cuda"))
     places = [os.environ.get("CUDACXX", "nvcc"), home / "bin" / "nvcc"]
     nvcc = next(filter(None, map(shutil.which, places)), None)
     if nvcc is None and wanted == "1":
@@ -68,14 +105,19 @@ def find_rocsparse() -> Path | None:
 
 
 def toolkit_has_cusparse(nvcc: str) -> bool:
-    probe = [nvcc, "-E", "-x", "cu", "-include", "cusparse.h", os.devnull]
-    return subprocess.run(probe, capture_output=True, check=False).returncode == 0
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.cu")
+        probe.write_text("#include <cusparse.h>\n")
+        return subprocess.run([nvcc, "-E", probe], capture_output=True, check=False).returncode == 0
 
 
 def wheel_file(requirement: str, ending: str) -> str:
     """The file in one of NVIDIA's wheels whose path has that ``ending``."""
-    files = metadata.files(requirement.partition("==")[0]) or []
-    return next(str(file.locate()) for file in files if file.match(ending))
+    try:
+        files = metadata.files(requirement.partition("==")[0]) or []
+    except metadata.PackageNotFoundError:
+        raise BuildError(f"the build needs the package {requirement}") from None
+    return next(Path(file.locate()).as_posix() for file in files if file.match(ending))
 
 
 def cuda_requirements() -> list[str]:
@@ -85,22 +127,18 @@ def cuda_requirements() -> list[str]:
 
 
 def cuda_settings() -> dict[str, object]:
-    names = re.split(r"[;, ]+", os.environ.get("SPARSECONV_CUDA_ARCHS") or " ".join(TARGETS))
-    if unknown := set(names) - set(TARGETS):
-        sys.exit(f"SPARSECONV_CUDA_ARCHS: expected some of {list(TARGETS)}, got {sorted(unknown)}")
     wanted = cuda_requirements()
     headers = [
         wheel_file(wheel, f"include/{header}").removesuffix(header)
         for wheel, header in ((CUTLASS, "cutlass/cutlass.h"), (CUSPARSE, "cusparse.h"))
         if wheel in wanted
     ]
-    nvcc = NVCC or wheel_file(COMPILER[0], "bin/nvcc")
+    nvcc = Path(NVCC or wheel_file(COMPILER[0], "bin/nvcc" + ".exe" * WINDOWS))
     # The wheels keep their libraries in lib, and nvcc looks in lib64.
-    libraries = {} if NVCC else {"CMAKE_CUDA_FLAGS": f"-L{Path(nvcc).parents[1] / 'lib'}"}
+    libraries = {} if NVCC or WINDOWS else {"CMAKE_CUDA_FLAGS": f"-L{nvcc.parents[1] / 'lib'}"}
     return {
         "SPARSECONV_CUDA": "ON",
-        "CMAKE_CUDA_COMPILER": nvcc,
-        "CMAKE_CUDA_ARCHITECTURES": ";".join(TARGETS[name] for name in names),
+        "CMAKE_CUDA_COMPILER": nvcc.as_posix(),
         "SPARSECONV_CUDA_HEADERS": ";".join(headers),
         **libraries,
     }
@@ -111,30 +149,82 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def cmake(*arguments: str | Path) -> None:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    with subprocess.Popen(["cmake", *arguments], **pipes) as process:
+        output = ""
+        for line in process.stdout:
+            print(line.encode("ascii", "replace").decode(), end="", flush=True)
+            output += line
+    if process.returncode:
+        # CMake's own message is a paragraph, and a compiler's is a line.
+        cause = r"(?m)^CMake Error.*:\n((?:  .*\n)+)|^(.*\b(?:error|fatal|Killed)\b.*)"
+        found = re.search(cause, output)
+        raise BuildError(" ".join((found[1] or found[2] if found else output[-300:]).split())[:400])
+
+
 class CMakeBuild(build_ext):
-    def build_extensions(self) -> None:
+    def run(self) -> None:
+        self.failures: dict[str, str] = {}
+        super().run()
+        # The back ends read these, to say why a module is missing.
+        for name in MODULES:
+            module = Path(self.get_ext_fullpath(f"sparseconv.backends.{name}"))
+            note = module.with_name(f"{name}.failed")
+            note.unlink(missing_ok=True)
+            if name in self.failures:
+                module.unlink(missing_ok=True)
+                note.write_text(self.failures[name], encoding="utf-8")
+                tell(
+                    f"sparseconv is installed WITHOUT its {name[1:]} module, whose build failed: "
+                    f"{self.failures[name]}\nGPU tensors will use the slower portable back end. "
+                    f"Set SPARSECONV{name.upper()}=1 to insist on the module, or =0 to skip it."
+                )
+
+    @contextmanager
+    def building(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BuildError as error:
+            if ASKED_FOR[name]:
+                sys.exit(f"The build of sparseconv's {name[1:]} module failed: {error}")
+            self.failures[name] = str(error)
+
+    def configure(self, build: Path, more: dict[str, object]) -> None:
         import pybind11
 
-        build = Path(os.environ.get("SPARSECONV_BUILD_DIR") or self.build_temp).resolve()
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
-            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": build,
-            "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
-            **(cuda_settings() if MODULES["_cuda"] else {}),
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": build.as_posix(),
+            "Python_EXECUTABLE": Path(sys.executable).as_posix(),
+            "pybind11_DIR": Path(pybind11.get_cmake_dir()).as_posix(),
             **({"SPARSECONV_ROCM": "ON", "SPARSECONV_ROCM_HEADERS": ROCM} if ROCM else {}),
+            **more,
         }
         defines = [f"-D{name}={value}" for name, value in settings.items()]
-        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(usable_cores())
         # --fresh: the cache would name tools in an earlier build's temporary environment.
-        subprocess.run(
-            ["cmake", "--fresh", "-GNinja", "-S", ROOT, "-B", build, *defines], check=True
-        )
-        subprocess.run(["cmake", "--build", build, "--parallel", jobs], check=True)
+        cmake("--fresh", "-GNinja", "-S", ROOT, "-B", build, *defines)
+
+    def build_extensions(self) -> None:
+        build = Path(os.environ.get("SPARSECONV_BUILD_DIR") or self.build_temp).resolve()
+        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(usable_cores())
+        if MODULES["_cuda"]:
+            with self.building("_cuda"):
+                self.configure(build, cuda_settings())
+        if not MODULES["_cuda"] or self.failures:
+            with self.building("_cpu"):
+                self.configure(build, {})
         for extension in self.extensions:
-            target = Path(self.get_ext_fullpath(extension.name))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(build / target.name, target)
+            name = extension.name.rpartition(".")[2]
+            if name not in self.failures:
+                with self.building(name):
+                    cmake("--build", build, "--target", name, "--parallel", jobs)
+                    target = Path(self.get_ext_fullpath(extension.name))
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(build / target.name, target)
+        self.extensions = [
+            one for one in self.extensions if one.name.rpartition(".")[2] not in self.failures
+        ]
 
 
 CXX = has_compiler()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import torch_internals
+from sparseconv.backends._modules import UnavailableError
 from sparseconv.backends._options import chosen
 from sparseconv.backends.contract import Backend
 from sparseconv.backends.portable import Portable
@@ -19,11 +20,7 @@ from sparseconv.backends.traced import Traced
 from sparseconv.backends.watched import Watched, count_flops_in
 
 _PORTABLE = Portable()
-_REMEDY = {
-    "cpu": "Reinstall sparseconv with a C++ compiler on the PATH",
-    "cuda": "Reinstall sparseconv with nvcc on the PATH, or with SPARSECONV_CUDA=wheels set",
-    "rocm": "Reinstall sparseconv with rocSPARSE's headers under ROCM_PATH",
-}
+_NATIVE = ("cpu", "cuda", "rocm")
 
 
 def select(tensor: Tensor) -> Backend:
@@ -91,14 +88,14 @@ def _native(device: torch.device) -> Backend:
 
 @cache
 def _automatic(device: torch.device) -> Backend:
-    if _name(device) not in _REMEDY:
+    if _name(device) not in _NATIVE:
         return _PORTABLE
     try:
         return _native(device)
-    except ImportError as error:
+    except UnavailableError as error:
         warnings.warn(
-            f"sparseconv's {_name(device)} back end is not available ({error}), so the slower "
-            f"portable one is used. {_REMEDY[_name(device)]}.",
+            f"sparseconv's {_name(device)} back end is not available ({error.reason}), so the "
+            f"slower portable one is used. {error.remedy}.",
             stacklevel=2,
         )
         return _PORTABLE
@@ -110,8 +107,8 @@ def describe() -> dict[str, str]:
     def line(device: torch.device) -> str:
         try:
             return str(_native(device))
-        except ImportError as error:
-            return f"not available ({error}). {_REMEDY[_name(device)]}."
+        except UnavailableError as error:
+            return f"not available ({error.reason}). {error.remedy}."
 
     lines = {"cpu back end": line(torch.device("cpu"))}
     gpus = torch.cuda.device_count()
@@ -119,4 +116,6 @@ def describe() -> dict[str, str]:
         lines[f"cuda:{index} back end"] = line(torch.device("cuda", index))
     if not gpus:
         lines["cuda back end"] = "not in use: torch sees no GPU"
+    if not torch.version.hip:
+        lines["cuda module"] = import_module("sparseconv.backends.cuda").describe_module()
     return lines | {"portable back end": "available"}

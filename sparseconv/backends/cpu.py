@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparseconv.backends._modules import import_native
 from sparseconv.backends._options import chosen
 from sparseconv.backends.contract import (
     Backend,
@@ -105,5 +105,5 @@ class _Cat(torch.autograd.Function):
 
 
 def load(device: torch.device) -> Backend:
-    """Raises ImportError if the native module was not built."""
-    return Cpu(import_module("sparseconv.backends._cpu"), device)
+    """Raises UnavailableError if the native module was not built."""
+    return Cpu(import_native("cpu"), device)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from functools import cache, partial
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparseconv.backends._modules import UnavailableError, import_native
 from sparseconv.backends._options import CONVOLUTIONS, chosen
 from sparseconv.backends.contract import Backend, FusedNorm, Pattern, Sites, VendorLibrary
 from sparseconv.backends.cusparse import Cusparse
@@ -55,7 +55,10 @@ class Cuda(Native):
 
     def settings(self, dtype: torch.dtype) -> Any:
         if dtype is torch.bfloat16 and self.target < 80:
-            raise TypeError(f"bfloat16 needs an Ampere or later GPU, got sm_{self.target}")
+            raise TypeError(
+                f"bfloat16 needs an Ampere or later GPU and kernels built for it, but "
+                f"{self.device} runs those for sm_{self.target}"
+            )
         tf32 = dtype is torch.float32 and allows_tf32()
         return self._settings(self.target, tf32, CONVOLUTIONS.index(chosen().convolution))
 
@@ -110,10 +113,46 @@ class Cuda(Native):
         return self._cusparse if algorithm or chosen().spmm == "cusparse" else None
 
 
+def _targets(core: ModuleType) -> str:
+    """CMake's list of them, in nvcc's words: sm is machine code, and compute is PTX."""
+    names = []
+    for architecture in core.architectures.split():
+        number, _, kind = architecture.partition("-")
+        names += [f"sm_{number}"] * (kind != "virtual") + [f"compute_{number}"] * (kind != "real")
+    return ", ".join(names)
+
+
+def describe_module() -> str:
+    try:
+        core = import_native("cuda")
+    except UnavailableError as error:
+        return f"not available ({error.reason})"
+    return f"built with CUDA {core.toolkit} for {_targets(core)}"
+
+
+def _explain(error: RuntimeError, core: ModuleType, device: torch.device) -> UnavailableError:
+    """Why the first kernel could not be loaded, from the CUDA runtime's words."""
+    target = "{}{}".format(*torch.cuda.get_device_capability(device))
+    if int(target) < 75:
+        return UnavailableError(
+            f"{device} is sm_{target}", "The kernels need sm_75 (Turing) or later"
+        )
+    if "no kernel image" in str(error) or "invalid device function" in str(error):
+        return UnavailableError(
+            f"{device} is sm_{target}, but the module has code for {_targets(core)} only",
+            f"Reinstall sparseconv with SPARSECONV_CUDA_ARCHS={target}",
+        )
+    return UnavailableError(
+        f"its build with CUDA {core.toolkit} does not run on {device}: {error}",
+        f"Install a driver for CUDA {core.toolkit}, or build sparseconv with an nvcc that suits "
+        f"this one and SPARSECONV_CUDA_ARCHS={target}",
+    )
+
+
 def load(device: torch.device) -> Backend:
-    """Raises ImportError if the module is not built, or has no code for this card."""
-    core = import_module("sparseconv.backends._cuda")
+    """Raises UnavailableError if the module is not built, or does not run on this card."""
+    core = import_native("cuda")
     try:
         return Cuda(core, device)
     except RuntimeError as error:
-        raise ImportError(f"its build does not run on {device}: {error}") from error
+        raise _explain(error, core, device) from error

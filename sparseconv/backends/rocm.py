@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import torch
 
+from sparseconv.backends._modules import UnavailableError, import_native
 from sparseconv.backends.contract import Backend, VendorLibrary
 from sparseconv.backends.portable import Portable
 from sparseconv.backends.torch_internals import current_stream
@@ -39,10 +39,10 @@ def library_file() -> str:
 
 
 def load(device: torch.device) -> Backend:
-    """Raises ImportError if the module is not built, or rocSPARSE cannot be opened."""
-    core = import_module("sparseconv.backends._rocm")
+    """Raises UnavailableError if the module is not built, or rocSPARSE cannot be opened."""
+    core = import_native("rocm")
     try:
         core.open(library_file())
     except RuntimeError as error:
-        raise ImportError(str(error)) from error
+        raise UnavailableError(str(error), "Install rocSPARSE") from error
     return Rocm(Rocsparse(core, partial(current_stream, device.index)))
