@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 import sys
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -72,5 +73,12 @@ class _Finder(MetaPathFinder, Loader):
 
 def install() -> None:
     sys.meta_path.append(_Finder())
-    safe: Any = [(pkgutil.resolve_name(MOVED[old]), old.replace(":", ".")) for old in _SAFE]
-    torch.serialization.add_safe_globals(safe)
+    torch.serialization.add_safe_globals([_named(old) for old in _SAFE])
+
+
+def _named(old: str) -> Any:
+    """Today's function under its old name, which is what `torch.load` knows it by."""
+    function: Any = partial(pkgutil.resolve_name(MOVED[old]))
+    function.__module__, _, function.__name__ = old.partition(":")
+    function.__qualname__ = function.__name__
+    return function

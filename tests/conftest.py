@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import sparseconv as sc
+from sparseconv.backends import torch_older
 
 import support
 
@@ -15,6 +16,17 @@ ENGINES = {
     "cuda-sm80": ("cuda", {"backend": "cuda"}, 80),
     "cuda-sm75": ("cuda", {"backend": "cuda"}, 75),
 }
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(tool): skip on a torch that is too old for the tool")
+
+
+def pytest_runtest_setup(item):
+    """test_older_torch.py checks that the tool is refused there."""
+    for (tool,) in (mark.args for mark in item.iter_markers("needs")):
+        if tool in torch_older.LACKING:
+            pytest.skip(f"{tool} on sparse tensors needs torch {torch_older.FIRST_VERSIONS[tool]}")
 
 
 def _engine(name):

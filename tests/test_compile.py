@@ -57,6 +57,7 @@ NETWORKS = {
         ("small", "inductor"),
     ],
 )
+@pytest.mark.needs("torch.compile")
 def test_two_graphs_train_on_clouds_of_any_size(place, network, compiler):
     net, counter = NETWORKS[network]().to(place), CompileCounterWithBackend(compiler)
     eager, compiled = copy.deepcopy(net), torch.compile(net, backend=counter)
@@ -71,6 +72,7 @@ def test_two_graphs_train_on_clouds_of_any_size(place, network, compiler):
     assert counter.frame_count == 2  # one for the first size, and one for all others
 
 
+@pytest.mark.needs("torch.compile")
 def test_a_cloud_whose_maps_are_built_is_not_frozen_in(place):
     net = NETWORKS["small"]().to(place).eval()
     compiled = torch.compile(net, backend="aot_eager", fullgraph=True)

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed._composable.fsdp import fully_shard  # public from torch 2.6
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import sparseconv as sc
@@ -65,6 +65,7 @@ def test_data_parallel(device, front_end, optimised, unused):
 @pytest.mark.parametrize(
     "parts", [(), (sc.nn.ConvNormAct, ME.MinkowskiConvolution, spconv.conv.SparseConvolution)]
 )
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch shards on the CPU from 2.6 on")
 def test_fully_shard(front_end, parts):
     build, given = FRONT_ENDS[front_end]
     net, inputs, mesh = build().double(), clouds(given), init_device_mesh("cpu", (1,))

@@ -110,6 +110,7 @@ def test_forward_mode_derivatives_are_refused_and_not_dropped(device, grad):
                 layer(dual)
 
 
+@pytest.mark.needs("torch.func")
 def test_function_transforms(device):
     net, x = EveryLayer().to(device, torch.float64).eval(), cloud(60, 5, device, torch.float64)
     weights = dict(net.named_parameters())

@@ -5,6 +5,8 @@ import sparseconv as sc
 
 from support import EveryLayer, assert_near, cloud, leaf, with_gradients
 
+pytestmark = pytest.mark.needs("torch.export")
+
 
 class FromTensors(torch.nn.Module):
     def __init__(self, net):
@@ -45,7 +47,8 @@ def test_attention_and_resampling_are_exported_with_their_gradients(device):
 class OnOneCloud(torch.nn.Module):
     def __init__(self, layer, x, from_buffer):
         super().__init__()
-        self.layer, self.coords = layer, torch.nn.Buffer(x.coords)
+        self.layer = layer
+        self.register_buffer("coords", x.coords)
         self.sites = lambda: self.coords if from_buffer else x.grid
 
     def forward(self, features):

@@ -36,6 +36,7 @@ def test_cat_and_add_align_rows_by_coordinate(device):
         assert (x + y).grid is x.grid
 
 
+@pytest.mark.needs("torch.func")
 def test_cat_has_second_derivatives_and_follows_torch_func(device):
     x = cloud(20, 3, device=device, dtype=torch.float64)
 

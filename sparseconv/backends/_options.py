@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from sparseconv.backends.torch_internals import context_of_backward
+from sparseconv.backends.torch_internals import context_of_backward, lending_context
 
 _CHOICES = {
     "backend": ("auto", "portable", "cpu", "cuda"),
@@ -63,7 +63,8 @@ def options(
     token = _current.set(inside)
     _open_blocks.append(inside)
     try:
-        yield
+        with lending_context():
+            yield
     finally:
         _open_blocks.remove(inside)
         _current.reset(token)

@@ -16,6 +16,7 @@ from sparseconv.backends._options import chosen
 from sparseconv.backends.contract import Backend
 from sparseconv.backends.portable import Portable
 from sparseconv.backends.torch_internals import is_watched
+from sparseconv.backends.torch_older import refusing_older_tools
 from sparseconv.backends.traced import Traced
 from sparseconv.backends.watched import Watched, count_flops_in
 
@@ -23,6 +24,7 @@ _PORTABLE = Portable()
 _NATIVE = ("cpu", "cuda", "rocm")
 
 
+@refusing_older_tools
 def select(tensor: Tensor) -> Backend:
     """The back end for work on ``tensor``, under the current `options`."""
     if torch.compiler.is_compiling():

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparseconv.backends import torch_internals as internals
 from sparseconv.backends.cache import Cache
+from sparseconv.backends.torch_internals import to_list
 
 _ALIGNMENT = 8  # of a head's width, for the GPU's kernels
 _FLASH_WIDTH = 128  # on some cards, FlashAttention has no backward pass for wider heads
@@ -47,7 +48,7 @@ class Runs:
 
         def find() -> tuple[Tensor, Any]:
             offsets = F.pad(torch.nonzero(self.opens)[:, 0], (0, 1), value=len(self.opens))
-            return offsets, np.array(offsets.tolist())
+            return offsets, np.array(to_list(offsets))
 
         return self._cache.get("offsets", find)
 

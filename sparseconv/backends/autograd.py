@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends.contract import Backend
-from sparseconv.backends.torch_internals import quick_apply
+from sparseconv.backends.torch_internals import is_exporting, quick_apply
 
 
 class Function(torch.autograd.Function):
@@ -46,6 +46,6 @@ def apply(function: Any, backend: Backend, *args: Any) -> Tensor:
     if backend.is_transformed:
         return function.apply(backend, *args)
     # An exported graph keeps no function, and so relies on the gradients of its operators.
-    if not torch.is_grad_enabled() or (backend.is_traced and torch.compiler.is_exporting()):
+    if not torch.is_grad_enabled() or (backend.is_traced and is_exporting()):
         return function.forward(backend, *args)
     return function.apply(backend, *args) if backend.is_traced else function.eagerly(backend, *args)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparseconv.backends.contract import INT32, MAX_ROWS
 from sparseconv.backends.torch_internals import assert_in_graph
+from sparseconv.backends.torch_older import refusing_older_tools
 
 MAX_DIMS = 7
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -40,6 +41,7 @@ def each_axis(value: PerAxis) -> Sequence[int]:
     return value if isinstance(value, Sequence) else (value,)
 
 
+@refusing_older_tools
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")

@@ -1,6 +1,7 @@
 """Every private name of torch's that sparseconv uses.
 
 Each either has no public twin, or has one that is too slow for code that runs at every layer.
+Where versions of torch differ, the choice is made here, once, as the module loads.
 """
 
 from __future__ import annotations
@@ -8,17 +9,18 @@ from __future__ import annotations
 import contextvars
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._library import fake_impl
 from torch.autograd import forward_ad, profiler
 from torch.nn.modules import module as module_globals
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
+
+from sparseconv.backends import torch_older
 
 __all__ = ["pytree"]
 
@@ -83,6 +85,11 @@ def norm_vectors(bn: Any) -> tuple[Any, Any, Any, Any]:
     return bn._buffers["running_mean"], bn._buffers["running_var"], *weight_and_bias(bn)
 
 
+def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    """`register_load_state_dict_pre_hook`, which torch 2.4 lacks."""
+    module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
 def share_state(wrapper: nn.Module, model: nn.Module) -> None:
     """Make the parameters, buffers and submodules of ``model`` those of ``wrapper`` too."""
     for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
@@ -100,6 +107,7 @@ without_transforms = _C._DisableFuncTorch
 profiler_range = _C._profiler._RecordFunctionFast
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 assume = torch._check
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", torch_older.is_exporting)
 
 
 def is_watched() -> bool:
@@ -147,9 +155,30 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def assume_size(size: int) -> None:
+    """Tell a trace that a number which it read from a tensor is not negative."""
+    assume(size >= 0)
+
+
+if torch.__version__ < "2.9":
+    assume_size = torch._check_is_size
+
+
+def to_list(tensor: Tensor) -> Any:
+    """``tensor.tolist()``, which before torch 2.10 fails under `torch.func`."""
+    if torch.compiler.is_compiling() or not is_transforming():
+        return tensor.tolist()
+    with without_transforms():
+        return unwrapped(tensor).tolist()
+
+
 def unknown_size() -> int:
     """`new_dynamic_size` would cut a compiled graph in two, unless the user set a flag."""
-    return fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+    size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
+    _constrain_range_for_size(size, min=0, max=None)
+    return size
 
 
 def assert_in_graph(holds: Tensor, message: str) -> None:
@@ -158,7 +187,7 @@ def assert_in_graph(holds: Tensor, message: str) -> None:
 
 def flop_formulas(mode: Any) -> dict[Any, Any] | None:
     """The table of a `FlopCounterMode`. Registering with its module would import Triton."""
-    return getattr(getattr(mode, "counter", None), "flop_registry", None)
+    return getattr(getattr(mode, "counter", mode), "flop_registry", None)
 
 
 # Autograd
@@ -183,9 +212,14 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
-def keeps_graph() -> bool:
-    """Whether the running backward pass was asked to retain its graph."""
-    return _C._autograd._get_current_graph_task_keep_graph()
+def forget_unless_retained(ctx: Any, name: str) -> None:
+    """In a backward pass, let go of an attribute of ``ctx``, unless the graph is retained."""
+    if not _C._autograd._get_current_graph_task_keep_graph():
+        setattr(ctx, name, None)
+
+
+if not hasattr(_C._autograd, "_get_current_graph_task_keep_graph"):
+    forget_unless_retained = torch_older.forget_unless_retained
 
 
 def context_of_backward() -> contextvars.Context | None:
@@ -193,7 +227,15 @@ def context_of_backward() -> contextvars.Context | None:
     return _C._get_obj_in_tls("context") if _C._is_key_in_tls("context") else None
 
 
-saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
+def lending_context() -> AbstractContextManager[Any]:
+    """Inside, backward passes see this thread's context. In older versions they run on it."""
+    passes_it_on = hasattr(torch.autograd.graph, "contextvars")
+    return nullcontext() if passes_it_on else torch.autograd.set_multithreading_enabled(False)
+
+
+saved_tensor_hooks: Callable[[bool], Any] = getattr(
+    _C._autograd, "_top_saved_tensors_default_hooks", torch_older.saved_tensor_hooks
+)
 
 
 def wrap_custom_functions(wrap: Callable[..., Any] | None) -> None:
@@ -225,6 +267,10 @@ def dispatching_as(keys: tuple[Any, Any]) -> Iterator[None]:
     finally:
         for pair in reversed(hooks):
             _C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+if saved_tensor_hooks is torch_older.saved_tensor_hooks:
+    dispatching_as = torch_older.dispatching_as
 
 
 def stand_in(kind: type[Tensor], dtype: torch.dtype, device: torch.device) -> Any:
@@ -279,7 +325,10 @@ def version_of(tensor: Tensor) -> int:
 
 # One kernel for many tensors.
 copy_each, add_each = torch._foreach_copy_, torch._foreach_add_
-scale_each, lerp_each = torch._foreach_mul, torch._foreach_lerp_
+scale_each = torch._foreach_mul
+lerp_each: Callable[..., None] = torch._foreach_lerp_
+if not hasattr(torch.ops.aten._foreach_lerp_, "ScalarList"):
+    lerp_each = torch_older.lerp_each
 
 
 # CUDA
@@ -298,20 +347,32 @@ def allows_tf32() -> bool:
 
 
 @contextmanager
+def _using_tf32(allowed: bool) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    precision, matmul.fp32_precision = matmul.fp32_precision, "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = precision
+
+
+if not hasattr(_C, "_get_fp32_precision_getter"):
+    allows_tf32, _using_tf32 = _C._get_cublas_allow_tf32, torch_older.using_tf32
+
+
+@contextmanager
 def cuda_state(stream: tuple[int, int], tf32: bool) -> Iterator[None]:
     """Work as `current_stream` and `allows_tf32` once said. The current stream waits for it."""
-    device, matmul = torch.device("cuda", stream[0]), torch.backends.cuda.matmul
+    device = torch.device("cuda", stream[0])
     earlier = (
         torch.cuda.ExternalStream(stream[1], device)
         if stream[1]
         else torch.cuda.default_stream(device)
     )
-    precision, matmul.fp32_precision = matmul.fp32_precision, "tf32" if tf32 else "ieee"
     try:
-        with torch.cuda.stream(earlier):
+        with _using_tf32(tf32), torch.cuda.stream(earlier):
             yield
     finally:
-        matmul.fp32_precision = precision
         torch.cuda.current_stream(device).wait_stream(earlier)
 
 

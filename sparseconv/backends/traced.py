@@ -30,10 +30,16 @@ from sparseconv.backends.contract import (
     output_channels,
 )
 from sparseconv.backends.torch_internals import pytree, unknown_size, with_autograd
+from sparseconv.backends.torch_older import with_older_annotations
 
 _ops = torch.ops.sparseconv
 Select = Callable[[Tensor], Backend]
 FLOPS: dict[Any, Callable[..., int]] = {}  # by operator. They count the pairs that are present.
+
+
+def _operator(name: str) -> Callable[[Callable[..., Any]], Any]:
+    define = torch.library.custom_op(f"sparseconv::{name}", mutates_args=())
+    return lambda function: define(with_older_annotations(function))
 
 
 def _links(table: Tensor, mirrored: bool) -> Links:
@@ -82,7 +88,7 @@ def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 def _register_grids(select: Select) -> None:
-    @torch.library.custom_op("sparseconv::cells", mutates_args=())
+    @_operator("cells")
     def cells(coords: Tensor, stride: list[int]) -> tuple[Tensor, Tensor]:
         found, inverse = select(coords).cells(Sites(coords.contiguous()), tuple(stride))
         return found.coords, inverse
@@ -92,7 +98,7 @@ def _register_grids(select: Select) -> None:
         rows, width = coords.shape
         return coords.new_empty((unknown_size(), width)), coords.new_empty(rows)
 
-    @torch.library.custom_op("sparseconv::reach", mutates_args=())
+    @_operator("reach")
     def reach(
         coords: Tensor,
         offsets: list[int],
@@ -106,14 +112,14 @@ def _register_grids(select: Select) -> None:
 
     reach.register_fake(lambda coords, *_: coords.new_empty((unknown_size(), coords.shape[1])))
 
-    @torch.library.custom_op("sparseconv::order", mutates_args=())
+    @_operator("order")
     def order(coords: Tensor, is_hilbert: bool, axes: list[int], stride: list[int]) -> Tensor:
         curve = Curve(is_hilbert, tuple(axes), tuple(stride))
         return select(coords).order(Sites(coords.contiguous()), curve)
 
     order.register_fake(lambda coords, *_: coords.new_empty(coords.shape[0], dtype=torch.int64))
 
-    @torch.library.custom_op("sparseconv::hash_table", mutates_args=())
+    @_operator("hash_table")
     def hash_table(coords: Tensor) -> Tensor:
         """It checks the sites too. A back end that keeps no table gives an empty one."""
         select(coords).check(sites := Sites(coords.contiguous()))
@@ -124,7 +130,7 @@ def _register_grids(select: Select) -> None:
 
 
 def _register_maps(select: Select) -> None:
-    @torch.library.custom_op("sparseconv::neighbours", mutates_args=())
+    @_operator("neighbours")
     def neighbours(
         coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int], scale: list[int]
     ) -> Tensor:
@@ -136,7 +142,7 @@ def _register_maps(select: Select) -> None:
     def _(coords: Tensor, hashed: Tensor, queries: Tensor, offsets: list[int], _: Any) -> Tensor:
         return coords.new_empty((len(offsets) // (coords.shape[1] - 1), queries.shape[0]))
 
-    @torch.library.custom_op("sparseconv::transpose", mutates_args=())
+    @_operator("transpose")
     def transpose(table: Tensor, coords: Tensor) -> Tensor:
         return select(table).transpose(Links(table), Sites(coords))
 
@@ -144,7 +150,7 @@ def _register_maps(select: Select) -> None:
     def _(table: Tensor, coords: Tensor) -> Tensor:
         return table.new_empty((table.shape[0], coords.shape[0]))
 
-    @torch.library.custom_op("sparseconv::entries", mutates_args=())
+    @_operator("entries")
     def entries(table: Tensor) -> tuple[Tensor, Tensor]:
         return select(table).entries(table)
 
@@ -155,7 +161,7 @@ def _register_maps(select: Select) -> None:
 
 
 def _register_convolution(select: Select) -> None:
-    @torch.library.custom_op("sparseconv::convolve", mutates_args=())
+    @_operator("convolve")
     def convolve(
         feats: Tensor,
         weight: Tensor,
@@ -180,7 +186,7 @@ def _register_convolution(select: Select) -> None:
     def _(feats: Tensor, weight: Tensor, table: Tensor, _: bool, *rest: Any) -> Tensor:
         return feats.new_empty((table.shape[1], output_channels(weight, *rest[:2])))
 
-    @torch.library.custom_op("sparseconv::weight_gradient", mutates_args=())
+    @_operator("weight_gradient")
     def weight_gradient(
         feats: Tensor, grad: Tensor, table: Tensor, mirrored: bool, groups: int, dtype: torch.dtype
     ) -> Tensor:
@@ -205,7 +211,7 @@ def _register_pooling(select: Select) -> None:
         rows = Pattern(*pattern).row_offsets.shape[0] - 1
         return dense.new_empty((*batch, rows, dense.shape[-1]), dtype=dtype)
 
-    @torch.library.custom_op("sparseconv::spmm", mutates_args=())
+    @_operator("spmm")
     def spmm(pattern: list[Tensor], values: Tensor, dense: Tensor) -> Tensor:
         return select(dense).spmm(Pattern(*pattern), values, dense)
 
@@ -213,7 +219,7 @@ def _register_pooling(select: Select) -> None:
     def _(pattern: list[Tensor], values: Tensor, dense: Tensor) -> Tensor:
         return per_row(pattern, dense, dense.dtype, *batch_of(values.shape[:-1], dense.shape[:-2]))
 
-    @torch.library.custom_op("sparseconv::sddmm", mutates_args=())
+    @_operator("sddmm")
     def sddmm(pattern: list[Tensor], left: Tensor, right: Tensor) -> Tensor:
         return select(left).sddmm(Pattern(*pattern), left, right)
 
@@ -222,15 +228,15 @@ def _register_pooling(select: Select) -> None:
         shape = *batch_of(left.shape[:-2], right.shape[:-2]), pattern[0].shape[0]
         return left.new_empty(shape, dtype=accumulator(left.dtype))
 
-    @torch.library.custom_op("sparseconv::average_weights", mutates_args=())
+    @_operator("average_weights")
     def average_weights(pattern: list[Tensor], dtype: torch.dtype) -> Tensor:
         return select(pattern[0]).average_weights(Pattern(*pattern), dtype)
 
-    @torch.library.custom_op("sparseconv::row_argmax", mutates_args=())
+    @_operator("row_argmax")
     def row_argmax(pattern: list[Tensor], dense: Tensor) -> Tensor:
         return select(dense).row_argmax(Pattern(*pattern), dense)
 
-    @torch.library.custom_op("sparseconv::route", mutates_args=())
+    @_operator("route")
     def route(pattern: list[Tensor], winners: Tensor, grad: Tensor) -> Tensor:
         return select(grad).route(Pattern(*pattern), winners, grad)
 
@@ -243,11 +249,11 @@ def _register_pooling(select: Select) -> None:
 def _register_attention() -> None:
     """The lengths of the runs decide which kernels are called, so a graph cannot look inside."""
 
-    @torch.library.custom_op("sparseconv::attend", mutates_args=())
+    @_operator("attend")
     def forward(q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float) -> Tensor:
         return attend(q, k, v, Runs(opens), scale).contiguous()
 
-    @torch.library.custom_op("sparseconv::attend_backward", mutates_args=())
+    @_operator("attend_backward")
     def backward(
         grad: Tensor, q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float
     ) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparseconv.backends import checks
 from sparseconv.backends.contract import ALGORITHMS, INT32
+from sparseconv.backends.torch_internals import to_list
 
 _TYPES = (*checks.FLOATS, torch.complex64, torch.complex128)
 _AUTOCAST_TYPES = {torch.float16, torch.bfloat16, torch.float32}
@@ -71,7 +72,7 @@ def in_range(op: str, limits: dict[str, tuple[Tensor, int]], *flags: Tensor) -> 
     """Raise unless each index is below its limit. Returns ``flags``, from the same read-back."""
     filled = {name: pair for name, pair in limits.items() if pair[0].numel()}
     found = [*(end for index, _ in filled.values() for end in index.aminmax()), *flags]
-    read = torch.stack([number.long() for number in found]).tolist() if found else []
+    read = to_list(torch.stack([number.long() for number in found])) if found else []
     for name, (index, limit) in filled.items():
         least, largest, *read = read
         if least < 0 or largest >= limit:

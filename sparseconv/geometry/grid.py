@@ -13,7 +13,12 @@ from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import INT32, Links, Sites
-from sparseconv.backends.torch_internals import assume, pytree, without_dispatch_modes
+from sparseconv.backends.torch_internals import (
+    assume_size,
+    is_exporting,
+    pytree,
+    without_dispatch_modes,
+)
 from sparseconv.geometry.curves import checked_curve
 from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.geometry.rules import Cells, Origins, Rule
@@ -134,9 +139,9 @@ class Grid:
             if source is not None:
                 return source.batch_size
             batch = self._sites.coords[:, 0]
-            size: Any = torch.cat([batch, batch.new_full((1,), -1)]).max().item()
-            self._batch_size = size + 1
-            assume(size + 1 >= 0)
+            size: Any = (torch.cat([batch, batch.new_full((1,), -1)]).max().long() + 1).item()
+            self._batch_size = size
+            assume_size(size)
         return self._batch_size
 
     @property
@@ -276,7 +281,7 @@ class Grid:
     def _kernel_map(self, outputs: Grid, window: Window, keeps: bool = True) -> KernelMap:
         """The map by which site q of ``outputs`` reads this grid at q + offset."""
         store, other = self._store, outputs._store
-        if torch.compiler.is_exporting():
+        if is_exporting():
             store.refuse_constants()
             other.refuse_constants()
         sites = self._sites

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparseconv.backends.cache import Cache
 from sparseconv.backends.contract import Sites
-from sparseconv.backends.torch_internals import version_of
+from sparseconv.backends.torch_internals import is_exporting, version_of
 from sparseconv.geometry.kernel_map import KernelMap
 from sparseconv.geometry.rules import Rule
 from sparseconv.geometry.window import Window
@@ -89,7 +89,7 @@ class Store:
     def refuse_constants(self) -> None:
         """An export must neither take a real grid's caches, nor leave its stand-ins in them."""
         if (
-            torch.compiler.is_exporting()
+            is_exporting()
             and not torch.compiler.is_dynamo_compiling()
             and (self.sites is None or type(self.sites.coords) is Tensor)
         ):

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from sparseconv.backends.torch_internals import to_list
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.unknown import UnknownCoords
 from sparseconv.minkowski._common import convert_to_int_list
@@ -19,7 +20,7 @@ def _steps(x: SparseTensor, contract: bool) -> tuple[int, ...]:
 
 
 def _least(x: SparseTensor) -> list[int]:
-    return x.coords[:, 1:].amin(0).tolist() if len(x) else [0] * len(x.stride)
+    return to_list(x.coords[:, 1:].amin(0)) if len(x) else [0] * len(x.stride)
 
 
 def _corner(name: str, value: Tensor | int, x: SparseTensor) -> list[int]:
@@ -66,10 +67,10 @@ def coo(
         [0, *(_least(x) if least is None else _corner("min_coords", least, x))]
     )
     index = (coords - corner) // steps
-    size = (index.amax(0) + 1).tolist() if len(x) else [0] * len(steps)
+    size = to_list(index.amax(0) + 1) if len(x) else [0] * len(steps)
     if largest is not None:
         last = coords.new_tensor([x.batch_size - 1, *_corner("max_coords", largest, x)])
-        size = ((last - corner) // steps + 1).tolist()
+        size = to_list((last - corner) // steps + 1)
     if ((index < 0) | (index >= index.new_tensor(size))).any():
         raise ValueError(f"sparse: some coordinates lie outside {least} to {largest}")
     shape = (*size, x.features.shape[1])

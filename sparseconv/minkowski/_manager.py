@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.backends.torch_internals import to_list
 from sparseconv.minkowski._common import StrideType, convert_to_int_list, require
 from sparseconv.minkowski._enums import (
     CoordinateMapType,
@@ -199,7 +200,7 @@ class CoordinateManager(Maps):
 
     def _by_sample(self, coords: Tensor, samples: Samples) -> tuple[Tensor, list[Tensor]]:
         origins, batch = self._grid(self._origin(samples)), coords[:, 0].long()
-        counts = batch.bincount(minlength=origins.batch_size).tolist()
+        counts = to_list(batch.bincount(minlength=origins.batch_size))
         rows = list(batch.argsort(stable=True).split(counts)) if counts else []
         return origins.coords[:, 0].long(), rows
 

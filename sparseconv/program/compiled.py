@@ -264,8 +264,7 @@ class _Program(torch.autograd.Function):
                 "create_graph=True"
             )
         run, _ = ctx.run, ctx.saved_tensors
-        if not torch_internals.keeps_graph():
-            ctx.run = None
+        torch_internals.forget_unless_retained(ctx, "run")
         return None, None, *run.gradients(grads)
 
 

@@ -77,7 +77,7 @@ def _refuse_distributed(model: nn.Module) -> None:
                 f"optimise the model first, and wrap the result in DistributedDataParallel; "
                 f"got a {type(module).__name__} inside"
             )
-        if any("distributed.fsdp" in kind.__module__ for kind in type(module).__mro__):
+        if any(".fsdp." in kind.__module__ for kind in type(module).__mro__):
             raise TypeError(
                 "a sharded model frees its weights between layers, so it cannot be optimised"
             )

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.contract import DenseLayout
-from sparseconv.backends.torch_internals import assume
+from sparseconv.backends.torch_internals import assume_size, to_list
 from sparseconv.functional import dense, recording
 from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
@@ -60,7 +60,7 @@ def holding(grid: Grid, size: tuple[int, ...] | None, start: tuple[int, ...]) ->
 
 
 def _needed(index: Tensor) -> list[int]:
-    sizes = torch.cat([index + 1, index.new_zeros(1, index.shape[1])]).amax(0).tolist()
+    sizes = to_list(torch.cat([index + 1, index.new_zeros(1, index.shape[1])]).amax(0))
     for size in sizes:
-        assume(size >= 0)
+        assume_size(size)
     return sizes

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparseconv import backends
 from sparseconv.backends.contract import Sites
+from sparseconv.backends.torch_internals import to_list
 from sparseconv.geometry.grid import Grid
 
 
@@ -81,7 +82,7 @@ def each_sample(grid: Grid) -> tuple[list[Grid], Tensor]:
 
 
 def _split(grid: Grid) -> list[Grid]:
-    parts = grid._sites.coords[:, 1:].split(grid.batch_offsets.diff().tolist())
+    parts = grid._sites.coords[:, 1:].split(to_list(grid.batch_offsets.diff()))
     parents = [None] * len(parts) if grid.parent is None else _split(grid.parent)
     return [
         Grid._of(Sites(F.pad(part, (1, 0))), grid.stride, 1, parent, grid._shape)

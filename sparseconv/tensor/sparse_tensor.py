@@ -14,6 +14,7 @@ from torch import Tensor
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
 from sparseconv.backends.torch_internals import pytree
+from sparseconv.backends.torch_older import refusing_older_tools
 from sparseconv.functional import pointwise, recording
 from sparseconv.functional.pooling import group_matrix
 from sparseconv.functional.recording import Deferred, Operand
@@ -327,6 +328,7 @@ def placed(features: Tensor, rows: Tensor, grid: Grid, fill: float = 0) -> Tenso
     return features.new_full(shape, fill).index_put((rows,), features)
 
 
+@refusing_older_tools
 def require_sparse(op: str, x: object) -> None:
     if not isinstance(x, SparseTensor):
         raise TypeError(f"{op}: expected a SparseTensor, got {type(x).__name__}")

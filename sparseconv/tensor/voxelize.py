@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.backends.torch_internals import to_list
 from sparseconv.blas._matrix import fixed
 from sparseconv.functional import recording
 from sparseconv.functional.pooling import group_matrix
@@ -237,7 +238,7 @@ def _samples(op: str, batch: Array | None, points: Tensor) -> tuple[Tensor, int 
     batch = checks.to_int32(f"{op}: batch", batch)
     if torch.compiler.is_compiling():  # the graph checks the sign with the sites
         return batch, None
-    least, largest = torch.stack(batch.aminmax()).tolist() if len(batch) else (0, -1)
+    least, largest = to_list(torch.stack(batch.aminmax())) if len(batch) else (0, -1)
     if least < 0:
         raise ValueError(f"{op}: a batch index cannot be negative, got {least}")
     return batch, largest + 1

@@ -108,6 +108,7 @@ def test_a_matrix_dies_without_the_cycle_collector(device):
         gc.enable()
 
 
+@pytest.mark.needs("torch.export")
 def test_products_can_be_exported(device):
     pattern, _ = sparse((7, 7), 25, device=device)
 

@@ -85,6 +85,7 @@ def test_autocast_gives_the_same_bits_on_every_run(net, device, dtype):
 @pytest.mark.parametrize(
     "make", [lambda: transformer(depths=(1, 0, 0)), spvcnn], ids=["ptv3", "spvcnn"]
 )
+@pytest.mark.needs("torch.export")
 def test_an_exported_network_runs_on_another_cloud(make):
     net, x, other = make().eval(), cloud(100, 3), cloud(300, 3, extent=30, batch_size=3)
     shapes = torch.export.ShapesCollection()

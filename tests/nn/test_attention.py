@@ -176,6 +176,7 @@ def test_a_fused_kernel_refuses_second_derivatives(device, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.needs("torch.func")
 def test_function_transforms(device):
     grid, (q, k, v) = mixed_up_grid(40, device), operands(40, device, torch.float32)
 
@@ -226,6 +227,8 @@ def test_runs_are_dealt_to_calls_of_a_kernel(monkeypatch, scope, most_sums):
     "kernel", [torch_internals.FlashAttention, torch_internals.EfficientAttention]
 )
 def test_the_gpu_s_kernels_are_called_as_this_torch_declares_them(kernel):
+    if kernel is torch_internals.FlashAttention and torch.__version__ < "2.5":
+        pytest.skip("torch 2.4 cannot run FlashAttention on meta tensors")
     x = torch.empty(10, 2, 16, dtype=torch.float16, device="meta")
     offsets = torch.empty(3, dtype=torch.int32, device="meta")
     out, log_sum, *seeds = kernel.forward(x, x, x, offsets, 6, 0.25)

@@ -116,6 +116,7 @@ def test_one_program_serves_every_shape_and_ends_in_the_dense_tensor(device):
     assert steps_of(fast) == [["convolve"] * 4 + ["pool", "pool", "dense"]]
 
 
+@pytest.mark.needs("torch.export")
 def test_a_bounded_network_can_be_exported():
     net, x = randomised(Backbone()).double().eval(), bounded("cpu", (16, 17, 18), 300).detach()
     assert_near(torch.export.export(net, (x,)).module()(x), net(x), 1e-12)
@@ -131,6 +132,7 @@ def test_dense_in_any_type_and_width(device, dtype, channels):
     assert torch.equal(got.cpu(), painted(features, x))
 
 
+@pytest.mark.needs("torch.func")
 def test_the_derivatives_of_dense(device):
     x = bounded(device, (3, 4), 9)
 

@@ -195,6 +195,7 @@ def test_depthwise_second_derivatives(device, stride):
     assert torch.autograd.gradgradcheck(run, (x.features, layer.weight, layer.bias), fast_mode=True)
 
 
+@pytest.mark.needs("torch.export")
 def test_depthwise_can_be_exported(device):
     layer, x = sc.nn.Conv3d(3, 3, 3, groups=3).to(device), cloud(50, 3, device)
     assert torch.equal(torch.export.export(layer, (x,)).module()(x).features, layer(x).features)

@@ -126,6 +126,7 @@ def place(request):
 @pytest.mark.parametrize(
     ("front_end", "seed"), [("nn", 30), ("torch", 31), ("minkowski", 32), ("spconv", 33)]
 )
+@pytest.mark.needs("torch.compile")
 def test_compiled(place, front_end, seed):
     net = network(front_end, seed, place, torch.float64, steps=5)
     plain, compiled = copy.deepcopy(net), torch.compile(net, backend="aot_eager")
@@ -134,6 +135,7 @@ def test_compiled(place, front_end, seed):
 
 
 @pytest.mark.parametrize("seed", range(40, 44))
+@pytest.mark.needs("torch.export")
 def test_exported(place, seed):
     """The drop-in's tensors cannot be exported, nor torch's norms on an unknown number of rows."""
     net = network("nn", seed, place, torch.float64, steps=7).train(seed % 2 == 0)
@@ -146,6 +148,7 @@ def test_exported(place, seed):
         assert_agree({name: got[name] for name in want}, want, 1e-9)
 
 
+@pytest.mark.needs("torch.export")
 def test_an_exported_u_net_hashes_each_grid_once_and_has_the_bits_of_an_eager_one(place):
     variant = sc.models.Variant((8,) * 8, (1,) * 8, stem=8, stem_size=3)
     net = randomised(sc.models.MinkUNet(CHANNELS, 2, variant)).to(place, torch.bfloat16).eval()

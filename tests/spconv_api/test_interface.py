@@ -185,7 +185,7 @@ def test_export_and_fx_are_refused():
             return super().forward(spconv.SparseConvTensor(features, indices, [8] * 3, 2)).features
 
     x = tensor("cpu")
-    with pytest.raises(RuntimeError, match="cannot be exported"):
+    with pytest.raises(RuntimeError, match=r"cannot be exported|export .* needs torch"):
         torch.export.export(Net(subm()).double(), (x.features, x.indices))
     for net in (Net(subm()), spconv.SparseSequential(subm())):
         with pytest.raises(TypeError, match=r"leaves out torch\.fx"):

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from sparseconv.backends.torch_internals import is_exporting
+
 
 def outside_graph(function: Callable[..., Any], *args: Any) -> Any:
     """Call ``function`` between the graphs of `torch.compile`."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         raise RuntimeError(
             "spconv's layers cannot be exported; build the model from sparseconv.nn, or use "
             "sparseconv.optimize_for_inference"

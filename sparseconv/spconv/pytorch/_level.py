@@ -12,6 +12,7 @@ from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.contract import Sites
 from sparseconv.backends.torch_internals import version_of
+from sparseconv.backends.torch_older import refusing_older_tools
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.shape import Shape
 from sparseconv.geometry.unknown import UnknownCoords
@@ -74,6 +75,7 @@ class Level:
         return self.sites._with_sites(Sites(coords[coords[:, 0] < samples]), samples)
 
 
+@refusing_older_tools
 def check_indices(indices: Tensor) -> None:
     if not isinstance(indices, Tensor):
         refuse_fx(indices)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.backends.torch_internals import before_loading
 from sparseconv.geometry.shape import Shape
 from sparseconv.spconv.core import ConvAlgo
 from sparseconv.spconv.pytorch._keys import Form, IndiceData, Settings
@@ -56,7 +57,7 @@ class Windowed(SparseModule):
         if record_voxel_count and not (subm or self.inverse):
             self.register_buffer(_MOST_VOXELS, torch.zeros(1, dtype=torch.int32, device=device))
             # A hook, since mmdetection3d replaces `SparseModule._load_from_state_dict`.
-            self.register_load_state_dict_pre_hook(_allow_no_voxel_count)
+            before_loading(self, _allow_no_voxel_count)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _LEAST:

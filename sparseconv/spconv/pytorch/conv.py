@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparseconv.backends import checks
-from sparseconv.backends.torch_internals import is_under_compile, weight_and_bias
+from sparseconv.backends.torch_internals import before_loading, is_under_compile, weight_and_bias
 from sparseconv.functional import convolution, pointwise, recording
 from sparseconv.functional.recording import Operand
 from sparseconv.spconv.core import ConvAlgo
@@ -79,7 +79,7 @@ class SparseConvolution(Windowed):
             "bias", nn.Parameter(weight.new_empty(len(weight))) if bias else None
         )
         self.reset_parameters()
-        self.register_load_state_dict_pre_hook(_convert_layout)
+        before_loading(self, _convert_layout)
 
     @property
     def weight_shape(self) -> list[int]:
