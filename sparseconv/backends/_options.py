@@ -13,7 +13,7 @@ _CHOICES = {
     "backend": ("auto", "portable", "cpu", "cuda"),
     "convolution": ("auto", "gather_gemm_scatter", "implicit_gemm"),
     "spmm": ("auto", "cusparse"),
-    "instruction_set": ("auto", "amx", "avx512bf16", "avx512", "avx2", "plain"),
+    "instruction_set": ("auto", "amx", "avx512bf16", "avx512", "avx2", "neon", "neonbf16", "plain"),
 }
 CONVOLUTIONS = _CHOICES["convolution"]  # in the order of the native `Algorithm`
 

@@ -36,7 +36,7 @@ class Cpu(Native):
     def __str__(self) -> str:
         index, threads = self.stream()
         names = self.core.instruction_sets
-        note = "" if self.core.has_openmp else " (built without OpenMP)"
+        note = "" if self.core.has_openmp else " (torch has no OpenMP)"
         return (
             f"{names[index]} (of {', '.join(names)}), {threads} thread{'s' * (threads > 1)}{note}"
         )

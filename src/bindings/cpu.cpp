@@ -3,9 +3,11 @@
 #include <vector>
 
 #include "bindings/shared.h"
+#include "bindings/torch_team.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/spgemm.h"
 #include "cpu/spmm.h"
+#include "cpu/team.h"
 
 namespace sparseconv::bindings {
 
@@ -27,11 +29,10 @@ PYBIND11_MODULE(_cpu, module) {
   }
   module.attr("instruction_sets") = names;
   module.attr("bfloat16_channels") = bfloat16_channels;
-#ifdef _OPENMP
-  module.attr("has_openmp") = true;
-#else
-  module.attr("has_openmp") = false;
-#endif
+
+  const py::object torch_module = py::module_::import("torch._C").attr("__file__");
+  join_torch_team(py::module_::import("os").attr("fsencode")(torch_module).cast<std::string>());
+  module.attr("has_openmp") = cpu::has_team();
 }
 
 }  // namespace sparseconv::bindings

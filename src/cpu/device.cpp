@@ -2,9 +2,6 @@
 
 #include <cstring>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -42,13 +39,10 @@ void synchronise(Stream) {}
 DeviceScope::DeviceScope(int device) : device_(device) {}
 DeviceScope::~DeviceScope() {}
 
-Stream DeviceScope::stream(void*, [[maybe_unused]] int threads) const {
+Stream DeviceScope::stream(void*, int threads) const {
   constexpr int kFastestInstructions = 0;
-#ifdef _OPENMP
-  return {kFastestInstructions, uintptr_t(threads ? threads : omp_get_max_threads())};
-#else
-  return {kFastestInstructions, 1};
-#endif
+  return {kFastestInstructions,
+          uintptr_t(threads && cpu::has_team() ? threads : cpu::default_threads())};
 }
 
 Settings DeviceScope::settings(bool) const { return {}; }

@@ -92,7 +92,7 @@ struct InstructionSet {
   Bfloat16Kernels bfloat16 = {};
 };
 
-extern const InstructionSet plain, avx2, avx512;
-extern const Bfloat16Kernels avx512bf16, amx;
+extern const InstructionSet plain, avx2, avx512, neon;
+extern const Bfloat16Kernels avx512bf16, amx, neonbf16;
 
 }  // namespace sparseconv::cpu

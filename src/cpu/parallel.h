@@ -1,10 +1,11 @@
-// Loops on OpenMP's threads, which are also torch's. Their bodies must not throw.
+// Loops on the team's threads. Their bodies must not throw.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 
 #include "common/types.h"
+#include "cpu/team.h"
 
 namespace sparseconv::cpu {
 
@@ -16,16 +17,14 @@ template <class Body>
 void parallel_tasks(Stream stream, int64_t tasks, const Body& body) {
   std::atomic<int64_t> next_task{0};
   std::atomic<int> next_worker{0};
-  const auto work = [&] {
+  auto work = [&] {
     const int worker = next_worker++;
     for (int64_t task; (task = next_task++) < tasks;) body(task, worker);
   };
   if (thread_count(stream) == 1 || tasks <= 1) return work();
-#ifdef _OPENMP
+  using Work = decltype(work);
   // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(thread_count(stream))
-#endif
-  work();
+  run_team(thread_count(stream), [](void* task) { (*static_cast<Work*>(task))(); }, &work);
 }
 
 // Calls `body(begin, end)` on the pieces of [0, size) that start at multiples of `grain`.

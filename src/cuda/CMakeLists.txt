@@ -4,6 +4,10 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 include_directories(SYSTEM ${SPARSECONV_CUDA_HEADERS})
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+if(MSVC)
+  list(TRANSFORM MSVC_OPTIONS PREPEND -Xcompiler= OUTPUT_VARIABLE host_options)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${host_options}>")
+endif()
 
 add_library(kernels OBJECT curves.cu depthwise.cu device.cu executor.cu shared_kernels.cu gemm.cu
   batch_norm.cu coordinates.cu gather_gemm_scatter.cu implicit_gemm.cu weight_gradient_fp32.cu
@@ -40,7 +44,8 @@ endif()
 
 set(CUDA_OBJECTS ${objects} PARENT_SCOPE)
 if(SPARSECONV_PYTHON)
-  pybind11_add_module(_cuda NO_EXTRAS ${SHARED_BINDINGS} ../bindings/cuda.cpp ../bindings/cusparse.cpp)
+  pybind11_add_module(_cuda NO_EXTRAS ${SHARED_BINDINGS} ../bindings/cuda.cpp ../bindings/cusparse.cpp
+    ../vendor/library.cpp)
   target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
   set_source_files_properties(../bindings/cuda.cpp PROPERTIES COMPILE_DEFINITIONS

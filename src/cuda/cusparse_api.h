@@ -23,7 +23,11 @@ struct Cusparse {
   static constexpr cusparseOperation_t kAsIs = CUSPARSE_OPERATION_NON_TRANSPOSE;
 
   static const SharedLibrary& library() {
+#ifdef _WIN32
+    static const SharedLibrary opened("cusparse64_" + std::to_string(CUSPARSE_VER_MAJOR) + ".dll");
+#else
     static const SharedLibrary opened("libcusparse.so." + std::to_string(CUSPARSE_VER_MAJOR));
+#endif
     return opened;
   }
 

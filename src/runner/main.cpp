@@ -73,9 +73,16 @@ void run(const Arguments& arguments) {
 }  // namespace
 }  // namespace runner
 
-int main(int count, char** words) {
+// On Windows, only the wide arguments can name any file.
+#ifdef _WIN32
+int wmain(int count, wchar_t** given) {
+#else
+int main(int count, char** given) {
+#endif
   try {
-    const runner::Arguments arguments = runner::parse({words + 1, words + count});
+    std::vector<std::string> words;
+    for (int i = 1; i < count; ++i) words.push_back(std::filesystem::path(given[i]).u8string());
+    const runner::Arguments arguments = runner::parse(words);
     if (arguments.wants_help) {
       std::fputs(runner::kUsage, stdout);
     } else if (arguments.wants_version) {

@@ -33,8 +33,8 @@ const std::map<std::string, void (*)(Value&)> kOperations = {
     {"dense", read_dense},
 };
 
-const std::string& entry(const files::Metadata& metadata, const std::string& key) {
-  if (!metadata.count(key)) throw InvalidFile("its metadata have no " + key);
+const std::string& entry(const files::Metadata& metadata, const char* key) {
+  if (!metadata.count(key)) throw InvalidFile(std::string("its metadata have no ") + key);
   return metadata.at(key);
 }
 

@@ -120,7 +120,7 @@ def test_description_names_the_instruction_set_and_torchs_threads():
     with sc.options(instruction_set="plain"):
         assert str(cpu).startswith(f"plain (of {', '.join(_cpu.instruction_sets)}), 1 thread")
     torch.set_num_threads(5)
-    assert str(cpu).endswith("5 threads" if _cpu.has_openmp else "(built without OpenMP)")
+    assert str(cpu).endswith("5 threads" if _cpu.has_openmp else "(torch has no OpenMP)")
 
 
 def test_an_instruction_set_that_is_missing_is_refused_and_the_next_call_works(monkeypatch):

@@ -96,7 +96,7 @@ void add_offset_in_tiles(const float* feats, int64_t in, const int32_t* sources,
             feats + sources[present[least(done + kGroup + r, count - 1)]] * in + top;
         for (int64_t d = 0; d < depth; d += kSide) {
           store(gathered + r * kGatheredStride + d, load(row + d));
-          __builtin_prefetch(next + d, 0, 2);
+          host::prefetch<host::Cache::kSecond>(next + d);
         }
       }
       const auto sums_of = [&](int r) { return sums + present[done + r] * width; };
@@ -110,7 +110,7 @@ SC_INLINE void transpose_square(const float* from, int64_t stride, float* to) {
   const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(kSide / 2));
   Vector<float> rows[2][kSide];
-#pragma GCC unroll 16
+  SC_UNROLL_BY(16)
   for (int r = 0; r < kSide; ++r) rows[0][r] = load(from + r * stride);
   SC_UNROLL
   for (int round = 0; round < 4; ++round) {
@@ -122,7 +122,7 @@ SC_INLINE void transpose_square(const float* from, int64_t stride, float* to) {
       after[2 * r + 1] = _mm512_permutex2var_ps(before[r], high, before[r + kSide / 2]);
     }
   }
-#pragma GCC unroll 16
+  SC_UNROLL_BY(16)
   for (int r = 0; r < kSide; ++r) store(to + r * kGatheredStride, rows[0][r]);
 }
 

@@ -1,7 +1,7 @@
-// Convolution by bfloat16 dot products, compiled once for AVX-512's and once for AMX's. The rules
-// at the top of kernels.cpp hold here too.
+// Convolution by bfloat16 dot products, compiled once each for AVX-512's, AMX's and NEON's. The
+// rules at the top of kernels.cpp hold here too.
 //
-// Both instructions multiply two adjacent terms of a sum at once, and add in fp32. Two values are
+// These instructions multiply two adjacent terms of a sum at once, and add in fp32. Two values are
 // as wide as a float, so the fp32 code packs them, loads them and walks over them unchanged.
 #include "cpu/kernels/convolve.h"
 #include "cpu/kernels/weight_gradient.h"
@@ -24,7 +24,7 @@ struct TwoByTwo : Batch<float> {
   static SC_INLINE Wide widen(const Element* row, int64_t first, int64_t count) {
     Narrow values = {};
     if (row && count >= kLanes<float>) {
-      __builtin_memcpy(&values, row + first, sizeof(values));
+      std::memcpy(&values, row + first, sizeof(values));
       return __builtin_convertvector(values, Wide);
     }
     for (int64_t c = 0; row && c < count; ++c) values[c] = row[first + c];
@@ -55,7 +55,12 @@ struct TwoByTwo : Batch<float> {
 #ifndef __AMX_BF16__
 struct PairProduct {
   static SC_INLINE Vector<float> add(float pair, Vector<float> pairs, Vector<float> sums) {
+#ifdef SC_NEON
+    return vbfdotq_f32(sums, vreinterpretq_bf16_f32(pairs),
+                       vreinterpretq_bf16_f32(vdupq_n_f32(pair)));
+#else
     return _mm512_dpbf16_ps(sums, __m512bh(_mm512_set1_ps(pair)), __m512bh(pairs));
+#endif
   }
 };
 #endif
@@ -66,7 +71,7 @@ struct PairProduct {
 constexpr Bfloat16Kernels amx{2 * kSide, with_tiles<convolve<float, add_offset_in_tiles>>,
                               with_tiles<weight_gradient_by<float, TwoByTwo, InTiles>>};
 #else
-constexpr Bfloat16Kernels avx512bf16{
+constexpr Bfloat16Kernels SC_INSTRUCTION_SET{
     2, convolve<float, add_offset<float, PairProduct>>,
     weight_gradient_by<float, TwoByTwo, InRegisters<float, PairProduct>>};
 #endif

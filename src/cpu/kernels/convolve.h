@@ -26,15 +26,15 @@ void add_offset(const T* feats, int64_t in, const int32_t* sources, const int32_
     }
   };
   // Unless it is inlined, GCC takes a function that only prefetches for one with no effect.
-  const auto prefetch = [&](int64_t first) __attribute__((always_inline)) {
+  const auto prefetch = [&](int64_t first) SC_INLINE_LAMBDA {
     const int64_t begin = first / kPanel<T> * share, end = least(begin + share, in);
     for (int64_t c = begin; c < end; c += kLine<T>) {
       SC_UNROLL
-      for (int r = 0; r < kTileRows; ++r) __builtin_prefetch(inputs[kTileRows + r] + c);
+      for (int r = 0; r < kTileRows; ++r) host::prefetch(inputs[kTileRows + r] + c);
     }
     for (int64_t c = first; c < least(first + kPanel<T>, width); c += kLine<T>) {
       SC_UNROLL
-      for (int r = 0; r < kTileRows; ++r) __builtin_prefetch(outputs[kTileRows + r] + c);
+      for (int r = 0; r < kTileRows; ++r) host::prefetch(outputs[kTileRows + r] + c);
     }
   };
 
@@ -67,7 +67,7 @@ void convolve(const Problem<T>& problem, const T* weights, const Finish<T>& fini
               Range channels, T* sums, T* out) {
   const int size = rows.end - rows.begin;
   const int64_t width = padded<T>(channels.end - channels.begin);
-  __builtin_memset(sums, 0, size * width * sizeof(T));
+  std::memset(sums, 0, size * width * sizeof(T));
 
   int32_t present[kMaxBlockRows];
   for (int64_t k = 0; k < problem.offsets; ++k) {

@@ -10,7 +10,7 @@ namespace {
 template <class T>
 SC_INLINE Vector<T> swap_parts(Vector<T> vector) {
   Vector<T> swapped = {};
-#pragma GCC unroll 16
+  SC_UNROLL_BY(16)
   for (int lane = 0; lane < kLanes<T>; ++lane) swapped[lane] = vector[lane ^ 1];
   return swapped;
 }
@@ -19,7 +19,7 @@ SC_INLINE Vector<T> swap_parts(Vector<T> vector) {
 template <class T>
 SC_INLINE Vector<T> times_i(Vector<T> vector) {
   Vector<T> signs;
-#pragma GCC unroll 16
+  SC_UNROLL_BY(16)
   for (int lane = 0; lane < kLanes<T>; ++lane) signs[lane] = lane % 2 ? 1 : -1;
   return signs * swap_parts<T>(vector);
 }
@@ -86,8 +86,7 @@ void sample(const SampledProduct<T>& product, Range entries, T* out) {
     const T* right = product.right + product.cols[entry] * width;
     // The columns jump about, so the processor cannot foresee their rows.
     const T* later = product.right + product.cols[least(entry + 8, entries.end - 1)] * width;
-    for (int64_t c = 0; c < least(width, 8 * kLine<T>); c += kLine<T>)
-      __builtin_prefetch(later + c);
+    for (int64_t c = 0; c < least(width, 8 * kLine<T>); c += kLine<T>) host::prefetch(later + c);
     Sum<T, Parts> sum;
     if (whole) {
       VectorSum<T, Parts> sums;

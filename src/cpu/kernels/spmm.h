@@ -32,7 +32,7 @@ void multiply_column(const SparseProduct<T> product, Range rows, Range entries, 
       VectorSum<T, Parts> sums;
       for (; end - entry >= kNumbers; entry += kNumbers) {
         Vector<T> gathered;
-#pragma GCC unroll 16
+        SC_UNROLL_BY(16)
         for (int lane = 0; lane < kLanes<T>; ++lane) {
           gathered[lane] = operand(entry + lane / Parts)[lane % Parts];
         }

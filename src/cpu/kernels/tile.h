@@ -76,7 +76,7 @@ struct PlainProduct {
 template <class T, int Rows, int Vectors, class Product, class Left, class Right, class Sums>
 SC_INLINE void add_tile(int64_t depth, const Left& left, const Right& right, const Sums& sums) {
   Vector<T> tile[Rows][Vectors] = {};
-#pragma GCC unroll 4
+  SC_UNROLL_BY(4)
   for (int64_t d = 0; d < depth; ++d) {
     Vector<T> row[Vectors];
     SC_UNROLL

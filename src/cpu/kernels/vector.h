@@ -1,57 +1,21 @@
 // All that differs between instruction sets: the vector type and a few operations on it.
 #pragma once
 
+#include <cstring>
+
 #include "common/intrinsics.h"
 #include "cpu/kernels.h"
 
-#if defined(__AVX2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
+#ifdef SC_MSVC
+#include "cpu/kernels/vector_msvc.h"
+#else
+#include "cpu/kernels/vector_gnu.h"
 #endif
 
-#define SC_UNROLL _Pragma("GCC unroll 8")
+#define SC_UNROLL SC_UNROLL_BY(8)
 
 namespace sparseconv::cpu {
 namespace {
-
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64, kRegisters = 32;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32, kRegisters = 16;
-#elif defined(__aarch64__)
-constexpr int kVectorBytes = 16, kRegisters = 32;
-#else
-constexpr int kVectorBytes = 16, kRegisters = 16;
-#endif
-
-template <class T>
-struct VectorOf {
-  typedef T Type __attribute__((vector_size(kVectorBytes)));
-  typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T)), may_alias));
-};
-
-template <class T>
-using Vector = typename VectorOf<T>::Type;
-
-template <class T>
-constexpr int kLanes = kVectorBytes / sizeof(T);
-
-template <class T>
-SC_INLINE Vector<T> load(const T* from) {
-  return *reinterpret_cast<const typename VectorOf<T>::Unaligned*>(from);
-}
-
-template <class T>
-SC_INLINE void store(T* to, Vector<T> vector) {
-  *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = vector;
-}
-
-// Subtracting zero changes no value, so only the broadcast is left of this.
-template <class T>
-SC_INLINE Vector<T> broadcast(T value) {
-  return value - Vector<T>{};
-}
 
 // a * b + c
 template <class V>
@@ -63,7 +27,7 @@ SC_INLINE V multiply_add(V a, V b, V c) {
 #elif defined(__AVX2__)
   if constexpr (kSingle) return _mm256_fmadd_ps(a, b, c);
   if constexpr (!kSingle) return _mm256_fmadd_pd(a, b, c);
-#elif defined(__aarch64__)
+#elif defined(SC_NEON)
   if constexpr (kSingle) return vfmaq_f32(c, a, b);
   if constexpr (!kSingle) return vfmaq_f64(c, a, b);
 #else
@@ -71,7 +35,7 @@ SC_INLINE V multiply_add(V a, V b, V c) {
 #endif
 }
 
-#ifdef __AVX2__
+#if defined(__AVX2__) || defined(SC_NEON)
 // For each byte, the positions of its clear bits.
 struct ClearBits {
   uint8_t of[256][8] = {};
@@ -99,7 +63,19 @@ inline int list_present(const int32_t* sources, Range range, int32_t* present) {
     const __m256i bits = _mm256_cvtepu8_epi32(_mm_loadl_epi64(positions));
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(present + count),
                         _mm256_add_epi32(bits, _mm256_set1_epi32(i)));
-    count += 8 - __builtin_popcount(absent);
+    count += 8 - host::count_bits(absent);
+  }
+#elif defined(SC_NEON)
+  static constexpr ClearBits kClearBits;
+  static constexpr uint16_t kBitOfLane[8] = {1, 2, 4, 8, 16, 32, 64, 128};
+  for (; i + 8 <= range.end; i += 8) {
+    const uint16x8_t is_absent = vcombine_u16(vmovn_u32(vcltzq_s32(vld1q_s32(sources + i))),
+                                              vmovn_u32(vcltzq_s32(vld1q_s32(sources + i + 4))));
+    const int absent = vaddvq_u16(vandq_u16(is_absent, vld1q_u16(kBitOfLane)));
+    const int16x8_t bits = vreinterpretq_s16_u16(vmovl_u8(vld1_u8(kClearBits.of[absent])));
+    vst1q_s32(present + count, vaddw_s16(vdupq_n_s32(i), vget_low_s16(bits)));
+    vst1q_s32(present + count + 4, vaddw_high_s16(vdupq_n_s32(i), bits));
+    count += 8 - host::count_bits(absent);
   }
 #endif
   for (; i < range.end; ++i) {

@@ -26,7 +26,7 @@ class PairQueue {
   void pop(int count) {
     begin_ += count;
     if (size() >= 2 * BatchPairs) return;
-    __builtin_memmove(rows_, rows_ + begin_, size() * sizeof(int32_t));
+    std::memmove(rows_, rows_ + begin_, size() * sizeof(int32_t));
     end_ = size(), begin_ = 0;
     while (end_ < 2 * BatchPairs && unlisted_.begin < unlisted_.end) {
       const int stop = int(least(unlisted_.begin + kRowsAtOnce, unlisted_.end));
@@ -56,7 +56,7 @@ Queue* hindmost(Queue* queues, int count) {
 
 template <class T>
 SC_INLINE void prefetch_row(const T* row, int64_t size) {
-  for (int64_t c = 0; c < size; c += kLine<T>) __builtin_prefetch(row + c, 0, 2);
+  for (int64_t c = 0; c < size; c += kLine<T>) host::prefetch<host::Cache::kSecond>(row + c);
 }
 
 // A multiplier adds a batch's product to `sums` [in, used], whose rows are `sums_stride` apart. It
@@ -101,7 +101,7 @@ void weight_gradient_by(const Problem<T>& problem, const T* grad, Range offsets,
   if (in == 0) return;
   sums += channels.begin;
   for (int64_t c = 0; c < count * in; ++c) {
-    __builtin_memset(sums + c * problem.padded_out, 0, width * sizeof(T));
+    std::memset(sums + c * problem.padded_out, 0, width * sizeof(T));
   }
 
   PairQueue<kPairs> queues[kMaxTaskOffsets];
