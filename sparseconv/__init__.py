@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sparseconv import datasets, io, minkowski, models, segmentation, spconv
     from sparseconv.deploy import export_onnx, load_program, save_program
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Grid",
     "SparseTensor",
