@@ -38,7 +38,12 @@ else()
 endif()
 
 if(SPARSECONV_PYTHON)
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  if(CMAKE_CROSSCOMPILING)  # the other machine's interpreter does not run here
+    set(PYBIND11_USE_CROSSCOMPILING ON)
+    find_package(Python REQUIRED COMPONENTS Development.Module)
+  else()
+    find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  endif()
   find_package(pybind11 CONFIG REQUIRED)
 endif()
 include_directories(src)

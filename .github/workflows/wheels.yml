@@ -23,7 +23,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install "cibuildwheel>=3,<4"
+      - run: pip install "cibuildwheel>=4.4,<5"
       - run: cibuildwheel --output-dir dist
         env:
           CIBW_BUILD: ${{ matrix.python }}-*

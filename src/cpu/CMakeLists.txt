@@ -17,6 +17,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
   set(options /fp:precise)  # which fuses none, from Visual Studio 2022 on
 elseif(MSVC)
   list(TRANSFORM options PREPEND /clang:)
+elseif(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND options -Wa,-muse-unaligned-vector-move)  # it does not align Windows's stack for AVX
 endif()
 list(PREPEND options ${WARNINGS})
 target_compile_options(cpu_core PUBLIC ${options})
