@@ -30,6 +30,7 @@ __device__ float weight_of(const Packed& packed, int k, int in, int out) {
 
 template <Product P>
 __global__ void mend(const ImplicitGemm p, Links links, int channels) {
+#if __CUDA_ARCH__ >= 800
   using T = Value<P>;
   await_earlier_kernels();
   if (!*p.has_nan) return;
@@ -52,6 +53,9 @@ __global__ void mend(const ImplicitGemm p, Links links, int channels) {
     result =
         at_least(fmaf(sum, packed.scale[out], packed.shift[out]) + added, p.relu ? 0 : -INFINITY);
   }
+#else
+  __trap();
+#endif
 }
 
 }  // namespace
