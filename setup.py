@@ -158,7 +158,7 @@ def cmake(*arguments: str | Path) -> None:
             output += line
     if process.returncode:
         # CMake's own message is a paragraph, and a compiler's is a line.
-        cause = r"(?m)^CMake Error.*:\n((?:  .*\n)+)|^(.*\b(?:error|fatal|Killed)\b.*)"
+        cause = r"(?m)^CMake Error.*:\n((?:  .*\n)+)|^(.*\b(?:error|fatal|Killed)[ :].*)"
         found = re.search(cause, output)
         raise BuildError(" ".join((found[1] or found[2] if found else output[-300:]).split())[:400])
 

@@ -19,6 +19,7 @@ platform=${1:?expected arm, windows or macos}
 shift
 work=$(realpath -m "${PLATFORM_BUILD:-build}/$platform")
 KERNEL_TESTS=(tests/backends/test_cpu.py tests/backends/test_cpu_norm.py tests/blas/test_cpu.py)
+DESCRIBE="import sparseconv; print(sparseconv.backends.describe()['cpu back end'])"
 TESTED_WITH=("${TORCH:-torch==2.9.1}" filelock fsspec jinja2 markupsafe mpmath==1.3.0 networkx sympy
   typing-extensions 'numpy<2' 'scipy<1.14' safetensors pytest colorama iniconfig packaging pluggy pygments)
 
@@ -74,9 +75,10 @@ check_arm() {
 
   enter_copy _cpu.so
   local run=(qemu-aarch64 -L "$root" -E PYTHONPATH="$work/site" "$root/usr/bin/$python")
-  "${run[@]}" -m sparseconv info | tee info.txt
-  grep -q '^cpu back end  *neon .*thread$' info.txt
-  [ $# -gt 0 ] || set -- "${KERNEL_TESTS[@]}"
+  "${run[@]}" -c "$DESCRIBE" | tee info.txt
+  grep -q '^neon .*thread$' info.txt
+  # qemu-user cannot start a second ARM process.
+  [ $# -gt 0 ] || set -- "${KERNEL_TESTS[@]}" -k 'not thread_that_a_kernel_started'
   "${run[@]}" -m pytest "$@"
 }
 
@@ -101,8 +103,8 @@ check_windows() {
   export WINEDLLOVERRIDES="msvcp140,vcruntime140,vcruntime140_1,ucrtbase=n,b;winedbg.exe=d"
   export SPARSECONV_RUN=$work/installed/bin/sparseconv-run.exe
   wine winecfg -v win10
-  wine "$work/python/python.exe" -m sparseconv info | tr -d '\r' | tee info.txt
-  grep -q '^cpu back end .*thread$' info.txt
+  wine "$work/python/python.exe" -c "$DESCRIBE" | tr -d '\r' | tee info.txt
+  grep -q 'thread$' info.txt
   [ $# -gt 0 ] || set -- "${KERNEL_TESTS[@]}" tests/backends/test_cpu_memory.py \
     tests/deploy/test_runner.py tests/deploy/test_stored.py
   wine "$work/python/python.exe" -m pytest "$@" | cat  # Wine's Python cannot write to every file

@@ -1,5 +1,8 @@
 """The native CPU back end against the portable one, on every instruction set that can run."""
 
+import platform
+import subprocess
+import sys
 from itertools import product
 
 import pytest
@@ -142,7 +145,32 @@ def test_an_optimised_model_follows_a_change_of_instruction_set(dtype):
 
 def test_no_instruction_set_that_torch_uses_is_missed():
     capability = torch.backends.cpu.get_cpu_capability().lower()
-    assert (capability if capability.startswith("avx") else "plain") in _cpu.instruction_sets
+    least = "neon" if platform.machine().lower() in ("aarch64", "arm64") else "plain"
+    assert (capability if capability.startswith("avx") else least) in _cpu.instruction_sets
+
+
+THREADS_STARTED = """
+import os, torch
+from sparseconv.backends import _cpu
+from sparseconv.backends.contract import Links
+
+def started_by(work):
+    before = len(os.listdir("/proc/self/task"))
+    work()
+    return len(os.listdir("/proc/self/task")) - before
+
+torch.set_num_threads(1)
+table = torch.arange(1 << 20, dtype=torch.int32)[None]
+print(started_by(lambda: _cpu.transpose(Links(table), torch.empty_like(table), (0, 2))))
+torch.set_num_threads(2)
+print(started_by(table.neg))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the threads in /proc")
+def test_torch_works_on_the_thread_that_a_kernel_started():
+    counts = subprocess.check_output([sys.executable, "-c", THREADS_STARTED], text=True)
+    assert counts.split() == ["1", "0"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
