@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.24)
 file(STRINGS sparseconv/__init__.py VERSION_LINE REGEX "^__version__")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" VERSION "${VERSION_LINE}")
 project(sparseconv VERSION ${VERSION} LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS sparseconv/__init__.py)
 
 include(CMakeDependentOption)
 option(SPARSECONV_PYTHON "Build the Python modules" ON)
