@@ -83,8 +83,14 @@ def test_a_cloud_whose_maps_are_built_is_not_frozen_in(place):
             assert_near(compiled(x).features, want, 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, x: make_fx(f)(x)])
+def jit_trace(function, example):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit.trace(function, example)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor|Using len|.*torch.jit.trace")
+@pytest.mark.parametrize("trace", [jit_trace, lambda f, x: make_fx(f)(x)])
 def test_tracers_that_would_freeze_a_cloud_are_refused(trace):
     layer, x = sc.nn.Conv3d(3, 4, 3).requires_grad_(False), cloud(20, 3)
     want = layer(x).features

@@ -10,7 +10,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -245,6 +245,29 @@ def wrap_custom_functions(wrap: Callable[..., Any] | None) -> None:
         del base.apply
     else:
         base.apply = classmethod(lambda cls, *args, **kw: wrap(quick_apply(cls), *args, **kw))
+
+
+def _wrap_lookups(wrap: Callable[..., Any] | None) -> None:
+    """The same where ``apply`` is C++ alone, which a module may have bound long ago.
+
+    It asks the class for ``setup_context``, then reads its arguments, then asks for ``forward``.
+    """
+    meta: Any = type(torch.autograd.Function)
+    if wrap is None:
+        del meta.__getattribute__
+        return
+
+    def look_up(cls: type, name: str) -> Any:
+        found = type.__getattribute__(cls, name)
+        if name == "setup_context":
+            wrap(lambda: None)
+        return wraps(found)(partial(wrap, found)) if name == "forward" else found
+
+    meta.__getattribute__ = look_up
+
+
+if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+    wrap_custom_functions = _wrap_lookups
 
 
 # Deferred work

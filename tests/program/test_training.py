@@ -192,6 +192,26 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class Scaled(torch.autograd.Function):
+    """In the newer form, with a default and with a sparse layer inside."""
+
+    @staticmethod
+    def forward(features, run, factor=3):
+        return factor * features + run()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.factor = inputs[2]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.factor * grad, None, None
+
+
+def binds_a_function_early(net, x, reverse=Reversed.apply, scale=Scaled.apply):
+    return x.with_features(scale(reverse(x.features), lambda: net.second(x).features))
+
+
 def scales_a_weight(net, x):
     with torch.no_grad():
         net.second[0].weight.mul_(0.9)
@@ -234,6 +254,7 @@ BETWEEN = {
     **{
         each.__name__: each
         for each in (
+            binds_a_function_early,
             scales_a_weight,
             reads_running_statistics,
             has_a_part_without_gradients,

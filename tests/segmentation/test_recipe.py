@@ -105,6 +105,7 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(shape
     assert not orthogonalised(0 * matrices).any()
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
 def test_muon_steps_as_torch_s_does_on_a_matrix():
     generator = torch.Generator().manual_seed(0)
     ours = torch.randn(8, 6, 12, generator=generator)
