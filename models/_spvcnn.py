@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sparseconv.functional import normalisation
@@ -75,8 +74,8 @@ class SPVCNN(nn.Module):
         x._stride_ahead(_LEVELS)
         stem, at_sites = self.stem(x), points is None
         if points is None or voxel_size is None:
-            coords, voxel_size = stem.coords, 1.0
-            points = coords[:, 1:] + coords.new_tensor(x.stride, dtype=torch.float64) / 2
+            coords, voxel_size = stem.coords, 2.0  # in half voxels, the centres are integers
+            points = 2 * coords[:, 1:].long() + coords.new_tensor(x.stride)
             batch = coords[:, 0]
 
         def to_points(y: SparseTensor) -> Tensor:

@@ -10,6 +10,11 @@ from sparseconv.minkowski.modules.resnet_block import BasicBlock, Bottleneck
 from sparseconv.minkowski.modules.senet_block import SEBasicBlock
 
 
+def positions(coords):
+    """As real numbers: exactly, on a device that has float64."""
+    return coords.double() if coords.is_cpu or coords.is_cuda else coords.float()
+
+
 class MoreLayers(nn.Module):
     """Called like `support.EveryLayer`."""
 
@@ -37,7 +42,7 @@ class MoreLayers(nn.Module):
         grown = (
             sc.union([sc.prune(grown, grown.coords[:, 1] % 2 == 0), x]) - self.unpool(coarse) * x
         )
-        points = x.coords[:, 1:].double() - 0.25 * (x.coords[:, 1:] % 2)
+        points = positions(x.coords[:, 1:]) - 0.25 * (x.coords[:, 1:] % 2)
         spread = sc.interpolate(grown, points, 1, batch=batch)
         y = x.with_features(spread + sc.devoxelize(coarse, points, 1, batch=batch))
         summary = self.pool(y)
@@ -83,7 +88,7 @@ class ResamplingLayers(nn.Module):
         coarse = self.mix(self.fold(x))
         grown = self.unfold(coarse) + self.subdivide(coarse[:, 1:4])
         grown = grown[grown.grid.holds(x.grid)]
-        points, batch = x.coords[:, 1:].double() + 0.5, x.coords[:, 0]
+        points, batch = positions(x.coords[:, 1:]) + 0.5, x.coords[:, 0]
         means = sc.voxelize(points, x.features, 1, batch=batch, onto=coarse).tensor
         cells = coarse.coords[x.grid.cells(coarse.grid)]
         sums = sc.SparseTensor(x.features, cells, stride=2, batch_size=x.batch_size, reduce="sum")
@@ -130,7 +135,7 @@ class MinkowskiLayers(nn.Module):
         )
 
     def forward(self, x):
-        field = ME.TensorField(x.features, x.coords.double())
+        field = ME.TensorField(x.features, positions(x.coords))
         coarse = self.down(self.block(self.stem(field)))
         grown = self.grow(coarse)
         y = self.unpool(self.narrow(coarse))

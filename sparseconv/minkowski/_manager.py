@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.backends.float64 import widened
 from sparseconv.backends.torch_internals import to_list
 from sparseconv.minkowski._common import StrideType, convert_to_int_list, require
 from sparseconv.minkowski._enums import (
@@ -65,7 +66,7 @@ class CoordinateManager(Maps):
         if not coords.is_floating_point():
             return coords
         points = coords.detach().clone()
-        points[:, 0] = (points[:, 0].double() + 0.5).floor()
+        points[:, 0] = (widened(points[:, 0]) + 0.5).floor().to(points.dtype).to(points.device)
         return points
 
     def _get_coordinate_map_key(self, key: KeyOrStride, names: Any = None) -> CoordinateMapKey:

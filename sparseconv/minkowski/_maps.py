@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparseconv.backends import checks
 from sparseconv.backends.contract import Sites
+from sparseconv.backends.float64 import floor_to_int32
 from sparseconv.blas._matrix import SparseMatrix
 from sparseconv.geometry.grid import Grid, united
 from sparseconv.geometry.layer import Geometry
@@ -154,7 +155,7 @@ class Maps:
         """A new map, and the site of each row if any repeats. Real coordinates are floored."""
         self._check(coords)
         if coords.is_floating_point():
-            coords = checks.to_int32("coordinates", coords.detach().double().floor())
+            coords = floor_to_int32("coordinates", coords)
         whole = not any(stride)  # as after global pooling
         steps = tuple(stride) if whole else checks.per_axis("tensor_stride", stride, self.D)
         grid, inverse = sampling.merge_sites(coords, steps)

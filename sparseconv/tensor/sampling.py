@@ -14,6 +14,7 @@ from torch import Tensor
 from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.contract import INT32, Sites, accumulator
+from sparseconv.backends.float64 import beside, floor_to_int32, widened
 from sparseconv.blas._matrix import SparseMatrix, fixed
 from sparseconv.blas._products import Engine, multiply
 from sparseconv.functional.pooling import group_matrix, pool
@@ -76,7 +77,7 @@ def cells_of(points: Tensor, stride: tuple[int, ...]) -> Tensor:
     """``floor(points / stride) * stride``: int64 [P, 1 + D]."""
     _check_columns(points, stride)
     if points.is_floating_point():
-        points = checks.to_int32("points", points.detach().double().floor())
+        points = floor_to_int32("points", points)
     # A tensor stride of zero is that of a whole sample, whose site is the origin.
     step = torch.tensor((1, *stride), device=points.device)
     return points.long() // step.clamp(min=1) * step
@@ -98,27 +99,32 @@ def corners_of(points: Tensor, stride: tuple[int, ...]) -> Tensor:
     _check_columns(points, stride)
     steps = [(0, *step) for step in itertools.product(*((0, t) for t in stride))]
     # The lowest corner of a point just inside int32 may lie outside it.
-    below = points.detach().double() < INT32.min
+    below = (widened(points.detach()) < INT32.min).to(points.device)
     lowest = cells_of(points + below * points.new_tensor((0, *stride)), stride)
     lowest = lowest - below * lowest.new_tensor((0, *stride))
     return lowest[:, None] + lowest.new_tensor(steps)
 
 
 def linear_weights(grid: Grid, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Site, point and float64 weight of each corner of a point's cell that ``grid`` has."""
+    """Site, point and weight of each corner of a point's cell that ``grid`` has."""
+    checks.same_device("interpolation", "sites are", grid.coords, "points are", points)
+    return _linear_weights(grid, widened(points))
+
+
+def _linear_weights(grid: Grid, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """``points`` are `widened`, and the results are on the grid's device."""
     if 0 in grid.stride:
         raise ValueError(f"interpolation needs a positive tensor stride, got {grid.stride}")
-    checks.same_device("interpolation", "sites are", grid.coords, "points are", points)
-    corners = corners_of(points, grid.stride)
+    corners, sites = corners_of(points, grid.stride), grid._sites.coords
     inside = corners.clamp(INT32.min, INT32.max)
-    rows = grid.lookup(inside.flatten(0, 1)).view(corners.shape[:2])
+    rows = grid.lookup(inside.flatten(0, 1).to(sites.device))
+    rows = rows.view(corners.shape[:2]).to(points.device)
     point, corner = torch.nonzero((rows >= 0) & (inside == corners).all(2)).unbind(1)
-    distance = (corners[point, corner, 1:] - points[point, 1:].double()) / corners.new_tensor(
-        grid.stride
-    )
+    distance = (corners[point, corner, 1:] - points[point, 1:]) / corners.new_tensor(grid.stride)
     # By the corner's side and not by `abs`, so that a point on a face has a one-sided slope.
     shares = torch.where(distance > 0, 1 - distance, 1 + distance)
-    return rows[point, corner], point, functools.reduce(torch.mul, shares.unbind(1))
+    weights = beside(functools.reduce(torch.mul, shares.unbind(1)), sites)
+    return rows[point, corner].to(sites.device), point.to(sites.device), weights
 
 
 def linear_matrix(grid: Grid, points: Tensor) -> SparseMatrix:
@@ -133,8 +139,11 @@ def from_centres(points: Tensor, stride: tuple[int, ...]) -> Tensor:
 
 
 def between_centres(grid: Grid, points: Tensor, feats: Tensor, transposed: bool = False) -> Tensor:
-    """Interpolate between the centres of the cells that ``grid`` has, or splat onto them."""
-    site, point, weights = linear_weights(grid, from_centres(points, grid.stride))
+    """Interpolate between the centres of the cells that ``grid`` has, or splat onto them.
+
+    ``points`` are `widened`.
+    """
+    site, point, weights = _linear_weights(grid, from_centres(points, grid.stride))
     shape = points.shape[0], grid._sites.coords.shape[0]
     structure = fixed(point, site, shape, is_sorted=True)._structure
     engine, ones = Engine.of(feats), weights.new_ones(shape[1], 1)

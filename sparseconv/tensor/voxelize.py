@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import checks
+from sparseconv.backends.contract import INT32
+from sparseconv.backends.float64 import floor_to_int32, widened
 from sparseconv.backends.torch_internals import to_list
 from sparseconv.blas._matrix import fixed
 from sparseconv.functional import recording
@@ -27,6 +29,17 @@ Array = Tensor | np.ndarray
 class Voxels(NamedTuple):
     tensor: SparseTensor
     inverse: Tensor
+
+
+class _Located(NamedTuple):
+    places: Tensor
+    """The points in voxels after their batch index, [P, 1 + D], and `widened`."""
+    batch_size: int | None
+    given: Tensor
+    """The points as they came, on the device of the results."""
+
+    def rows_in(self, grid: Grid) -> Tensor:
+        return sampling.cell_rows(grid, floor_to_int32("points", self.places).to(self.given.device))
 
 
 def voxelize(
@@ -62,32 +75,36 @@ def voxelize(
         grid = grid_of("voxelize", onto)
         located = _located_on("voxelize", grid, points, voxel_size, batch)
         features = _features("voxelize", features, located, reduce)
-        inverse = sampling.cell_rows(grid, located)
+        inverse = located.rows_in(grid)
         members = sampling.membership(inverse, grid._sites.coords.shape[0])
         return Voxels(on_grid(sampling.merge_rows(features, members, reduce), grid), inverse)
     for name, limit in (("max_voxels", max_voxels), ("max_points", max_points)):
         if limit is not None:
             checks.positive(f"voxelize: {name}", limit)
-    shape = None
-    if bounds is not None:
-        points, shape = _in_bounds(as_tensor("voxelize: points", points), voxel_size, bounds)
-    located, batch_size = _located("voxelize", points, voxel_size, batch)
+    points = as_tensor("voxelize: points", points)
+    low, shape = (None, None) if bounds is None else _bounds(points, voxel_size, bounds)
+    located = _located("voxelize", points, voxel_size, batch, low)
     features = _features("voxelize", features, located, reduce)
-    cells, ones = located.detach().floor(), (1,) * (located.shape[1] - 1)
+    cells, ones = located.places.detach().floor(), (1,) * points.shape[1]
+    if shape is None:
+        cells = checks.to_int32("voxelize: points / voxel_size", cells).to(points.device)
+    else:  # a point outside the shape is dropped, however far it lies
+        cells = cells.clamp(-1, INT32.max).int().to(points.device)
     if shape is None and max_voxels is None and max_points is None:
-        sites, inverse = distinct(checks.to_int32("voxelize: points / voxel_size", cells))
+        sites, inverse = distinct(cells)
         members = group_matrix(inverse, sites.coords.shape[0])
     else:
         sites, inverse, kept, voxels, _ = bin_points(cells, shape, max_voxels, max_points)
         members = fixed(voxels, kept, (len(sites.coords), len(cells)), is_sorted=True)
-    grid = Grid._of(sites, ones, batch_size, None, None if shape is None else Shape.of(shape))
+    extent = None if shape is None else Shape.of(shape)
+    grid = Grid._of(sites, ones, located.batch_size, None, extent)
     return Voxels(on_grid(sampling.merge_rows(features, members, reduce), grid), inverse.long())
 
 
-def _in_bounds(
+def _bounds(
     points: Tensor, voxel_size: float | Sequence[float], bounds: Any
 ) -> tuple[Tensor, tuple[int, ...]]:
-    """The points from the lower corner, and the nearest whole number of voxels to the upper one."""
+    """The lower corner, and the nearest whole number of voxels from it to the upper one."""
     corners = np.array(bounds.tolist() if isinstance(bounds, Tensor) else bounds, dtype=np.float64)
     if corners.shape != (2, *points.shape[1:]) or not np.isfinite(corners).all():
         raise ValueError(
@@ -97,7 +114,7 @@ def _in_bounds(
     low, high = torch.from_numpy(corners)
     sizes = (_in_voxels("voxelize", (high - low).reshape(1, -1), voxel_size)[0] + 0.5).floor()
     shape = checks.per_axis("voxelize: the voxels in bounds", [*map(int, sizes)], len(sizes))
-    return points.double() - low.to(points.device), shape
+    return low, shape
 
 
 def splat(
@@ -111,12 +128,12 @@ def splat(
 
     It is the transpose of `interpolate`: each site sums its points' weighted features.
     """
-    located, batch_size = _located("splat", points, voxel_size, batch)
-    features, ones = _features("splat", features, located, "sum"), (1,) * (located.shape[1] - 1)
-    corners = sampling.corners_of(sampling.from_centres(located, ones), ones).flatten(0, 1)
-    sites, _ = distinct(checks.to_int32("splat: points / voxel_size", corners))
+    places, batch_size, points = located = _located("splat", points, voxel_size, batch)
+    features, ones = _features("splat", features, located, "sum"), (1,) * points.shape[1]
+    corners = sampling.corners_of(sampling.from_centres(places, ones), ones).flatten(0, 1)
+    sites, _ = distinct(checks.to_int32("splat: points / voxel_size", corners).to(points.device))
     grid = Grid._of(sites, ones, batch_size)
-    return on_grid(sampling.between_centres(grid, located, features, transposed=True), grid)
+    return on_grid(sampling.between_centres(grid, places, features, transposed=True), grid)
 
 
 def devoxelize(
@@ -132,7 +149,7 @@ def devoxelize(
     """
     require_sparse("devoxelize", x)
     located = _located_on("devoxelize", x.grid, points, voxel_size, batch)
-    matrix = sampling.membership(sampling.cell_rows(x.grid, located), x.coords.shape[0])
+    matrix = sampling.membership(located.rows_in(x.grid), x.coords.shape[0])
     return sampling.copy_rows(x.features, matrix)
 
 
@@ -151,7 +168,7 @@ def interpolate(
     require_sparse("interpolate", x)
     located = _located_on("interpolate", x.grid, points, voxel_size, batch)
     checks.floating("interpolate", x.features)
-    return sampling.between_centres(x.grid, located, x.features)
+    return sampling.between_centres(x.grid, located.places, x.features)
 
 
 def _located_on(
@@ -160,22 +177,24 @@ def _located_on(
     points: Array,
     voxel_size: float | Sequence[float],
     batch: Array | None,
-) -> Tensor:
-    located, _ = _located(op, points, voxel_size, batch)
-    if located.shape[1] - 1 != (dims := len(grid.stride)):
-        raise ValueError(
-            f"{op}: the tensor has {dims} spatial axes, points have {located.shape[1] - 1}"
-        )
-    checks.same_device(op, "the tensor is", grid._sites.coords, "points are", located)
+) -> _Located:
+    located = _located(op, points, voxel_size, batch)
+    if (given := located.given.shape[1]) != (dims := len(grid.stride)):
+        raise ValueError(f"{op}: the tensor has {dims} spatial axes, points have {given}")
+    checks.same_device(op, "the tensor is", grid._sites.coords, "points are", located.given)
     if batch is None and not torch.compiler.is_compiling() and grid.batch_size > 1:
         raise ValueError(f"{op}: the tensor has {grid.batch_size} samples, but batch is None")
     return located
 
 
 def _located(
-    op: str, points: Array, voxel_size: float | Sequence[float], batch: Array | None
-) -> tuple[Tensor, int | None]:
-    """The points in voxels after their batch index, float64 [P, 1 + D], and the batch size."""
+    op: str,
+    points: Array,
+    voxel_size: float | Sequence[float],
+    batch: Array | None,
+    low: Tensor | None = None,
+) -> _Located:
+    """Voxels count from ``low``, or from the origin."""
     points = as_tensor(f"{op}: points", points)
     if points.ndim != 2 or not 1 <= points.shape[1] <= checks.MAX_DIMS:
         raise ValueError(
@@ -183,11 +202,12 @@ def _located(
             f"got {list(points.shape)}"
         )
     samples, batch_size = _samples(op, batch, points)
-    return torch.cat([samples[:, None], _in_voxels(op, points, voxel_size)], 1), batch_size
+    places = _in_voxels(op, points, voxel_size, low)
+    return _Located(torch.cat([samples[:, None].to(places.device), places], 1), batch_size, points)
 
 
-def _features(op: str, features: Array, points: Tensor, reduce: str) -> Tensor:
-    features = as_tensor(f"{op}: features", features)
+def _features(op: str, features: Array, located: _Located, reduce: str) -> Tensor:
+    features, points = as_tensor(f"{op}: features", features), located.given
     if features.ndim != 2 or features.shape[0] != points.shape[0]:
         raise ValueError(
             f"{op}: features must be [{len(points)}, C] to match points, got {list(features.shape)}"
@@ -205,7 +225,9 @@ def as_tensor(name: str, value: Array) -> Tensor:
     return recording.computed(value)
 
 
-def _in_voxels(op: str, points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
+def _in_voxels(
+    op: str, points: Tensor, voxel_size: float | Sequence[float], low: Tensor | None = None
+) -> Tensor:
     given: Any = voxel_size.tolist() if isinstance(voxel_size, Array) else voxel_size
     sizes = list(given) if isinstance(given, Sequence) else [given]
     if len(sizes) not in (1, points.shape[1]) or not all(0 < size < math.inf for size in sizes):
@@ -221,8 +243,10 @@ def _in_voxels(op: str, points: Tensor, voxel_size: float | Sequence[float]) -> 
             f"the first is row {row}, {points[row].tolist()}"
         ),
     )
+    wide = widened(points)
+    wide = wide if low is None else wide - low.to(wide.device)
     # Dividing by a Python number would multiply by its reciprocal on a GPU, and move points.
-    return points.double() / points.new_tensor(sizes, dtype=torch.float64)
+    return wide / wide.new_tensor(sizes)
 
 
 def _samples(op: str, batch: Array | None, points: Tensor) -> tuple[Tensor, int | None]:

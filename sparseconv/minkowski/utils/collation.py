@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparseconv.backends import checks
+from sparseconv.backends.float64 import floor_to_int32
 from sparseconv.tensor.voxelize import Array, as_tensor
 
 __all__ = ["SparseCollation", "batch_sparse_collate", "batched_coordinates", "sparse_collate"]
@@ -32,8 +32,7 @@ def batched_coordinates(
     parts = []
     for index, sample in enumerate(samples):
         if dtype is torch.int32:
-            whole = sample.detach().double().floor() if sample.is_floating_point() else sample
-            sample = checks.to_int32("coords", whole)
+            sample = floor_to_int32("coords", sample)
         sample = sample.to("cpu" if device is None else device, dtype)
         parts.append(torch.nn.functional.pad(sample, (1, 0), value=index))
     return torch.cat(parts)

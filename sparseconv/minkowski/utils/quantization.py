@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from sparseconv.backends import checks
+from sparseconv.backends.float64 import floor_to_int32
 from sparseconv.geometry.grid import distinct
 from sparseconv.minkowski._common import StrideType
 from sparseconv.tensor import sampling
@@ -108,9 +109,7 @@ def _voxels(coordinates: Any, size: Any) -> torch.Tensor:
             coordinates = coordinates / sizes
         else:
             coordinates = coordinates / torch.tensor(sizes).float().to(coordinates.device)
-    values = as_tensor("coordinates", coordinates).detach()
-    whole = values.double().floor() if values.is_floating_point() else values
-    return checks.to_int32("coordinates / quantization_size", whole)
+    return floor_to_int32("coordinates / quantization_size", as_tensor("coordinates", coordinates))
 
 
 def sparse_quantize(
