@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 from typing import NamedTuple
 
 import pytest
@@ -10,6 +11,10 @@ import torch.nn.functional as F
 
 import sparseconv as sc
 from sparseconv import backends
+
+needs_fork = pytest.mark.skipif(
+    "fork" not in multiprocessing.get_all_start_methods(), reason="needs fork"
+)
 
 
 class Precision(NamedTuple):

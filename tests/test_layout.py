@@ -40,7 +40,7 @@ PACKAGES += [".spconv", ".spconv.pytorch"]
 
 def imported(file):
     """The parts of sparseconv that ``file`` names, inside functions too."""
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
@@ -69,7 +69,7 @@ def test_no_modules_import_each_other_in_a_circle():
     }
 
     def modules_in(file):
-        for node in ast.parse(file.read_text()).body:
+        for node in ast.parse(file.read_text("utf-8")).body:
             if isinstance(node, ast.ImportFrom):
                 yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
@@ -98,7 +98,7 @@ def test_each_public_name_exists(name):
 def declared(module):
     """Each name in a stub, with its number of arguments if it is a function."""
     names = {}
-    for node in ast.parse((ROOT / "backends" / f"{module}.pyi").read_text()).body:
+    for node in ast.parse((ROOT / "backends" / f"{module}.pyi").read_text("utf-8")).body:
         if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
             names |= declared(node.module.rpartition(".")[2])
         elif isinstance(node, ast.FunctionDef):

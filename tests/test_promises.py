@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import sparseconv as sc
 
 from networks import AttentionLayers, MinkowskiLayers, MoreLayers, ResamplingLayers, SpconvLayers
-from support import EveryLayer, assert_near, cloud, leaf, random_coords
+from support import EveryLayer, assert_near, cloud, leaf, needs_fork, random_coords
 
 
 @pytest.fixture(
@@ -174,7 +174,7 @@ def test_copies_and_pickles(network, device, clone):
     assert_same_bits(results(clone(net), clone(x)), want)
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", [pytest.param("fork", marks=needs_fork), "spawn"])
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
 def test_loader_workers(start):
     samples = [cloud(rows, 5, batch_size=1) for rows in (3000, 20, 0, 40)]
@@ -186,6 +186,7 @@ def test_loader_workers(start):
     assert_same_bits(net(next(iter(loader))), want)
 
 
+@needs_fork
 def test_forked_workers_can_voxelize():
     clouds = [torch.rand(50_000, 3) for _ in range(2)]
 

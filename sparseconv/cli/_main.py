@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -79,6 +80,8 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 for a failure, or 2 for wrong usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe has a small code page
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parser().parse_args(_joined_values(sys.argv[1:] if argv is None else argv))
     except SystemExit as stop:

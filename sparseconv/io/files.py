@@ -6,6 +6,8 @@ import ctypes
 import hashlib
 import os
 import sys
+import time
+import unicodedata
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +18,7 @@ from .errors import InputError
 
 PathLike = str | os.PathLike[str]
 _ACCESS_LIST = "system.posix_acl_access"
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # seconds
 
 
 @contextmanager
@@ -35,7 +38,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        _replace(partial, path)
+        _replace_patiently(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
@@ -51,6 +54,16 @@ def _replace(new: Path, old: Path) -> None:
             return
         # Nothing has changed, or the old file is gone. A rename ends the job, or says why not.
     os.replace(new, old)
+
+
+def _replace_patiently(new: Path, old: Path) -> None:
+    """Windows refuses while either file is open, as it is for a moment in a virus scanner."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        try:
+            return _replace(new, old)
+        except PermissionError:
+            time.sleep(pause)
+    return _replace(new, old)
 
 
 def _copy_access(old: Path, new: Path) -> None:
@@ -85,6 +98,13 @@ def remove_partial(paths: Iterable[Path]) -> None:
 
 def _name_digest(path: Path) -> str:
     return hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+
+
+def folded(path: Path) -> str:
+    """What two spellings of one name share. macOS and Windows ignore case, and macOS also form."""
+    if sys.platform not in ("darwin", "win32"):
+        return str(path)
+    return unicodedata.normalize("NFD", str(path)).lower()
 
 
 def refuse_overwriting(inputs: list[Path], outputs: list[Path]) -> None:

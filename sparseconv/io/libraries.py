@@ -17,6 +17,7 @@ _LIBRARIES = {
     "laspy": ("LAS and LAZ files", "laspy[lazrs]"),
     "lazrs": ("LAS and LAZ files", "laspy[lazrs]"),
     "lzf": ("compressed PCD files", "python-neo-lzf"),
+    "onnx": ("ONNX files", "onnx"),
     "pye57": ("E57 files", "pye57"),
     "pyproj": ("coordinate systems", "pyproj"),
 }

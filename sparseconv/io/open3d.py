@@ -23,7 +23,7 @@ def import_open3d() -> Any:
         return import_module("open3d")
     except (ImportError, OSError) as error:
         if isinstance(error, ModuleNotFoundError):
-            message = "Open3D is not installed; run: pip install 'sparseconv[open3d]'"
+            message = "Open3D is not installed; run: pip install open3d"
         else:
             message = (
                 f"Open3D does not load ({error}); on Debian or Ubuntu, run: "

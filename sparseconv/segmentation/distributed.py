@@ -90,7 +90,9 @@ def process_group(device: str | None) -> Iterator[tuple[World, torch.device]]:
         if chosen.index is None:
             chosen = torch.device("cuda", local_rank % gpus)
         torch.cuda.set_device(chosen)
-        if world.local_size <= gpus:
+        if not distributed.is_nccl_available():
+            logger.warning("this build of torch has no NCCL; using Gloo")
+        elif world.local_size <= gpus:
             backend = "cpu:gloo,cuda:nccl"
         elif world.is_main:
             logger.warning("processes share a GPU, which NCCL does not allow; using Gloo")

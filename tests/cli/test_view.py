@@ -49,7 +49,7 @@ def test_a_single_point_without_labels(tmp_path, cli):
 
 def test_refusals(tmp_path, refusal, scan):
     png = ["--png", tmp_path / "a.png"]
-    assert "pip install 'sparseconv[open3d]' (--png works" in refusal("view", scan)
+    assert "pip install open3d (--png works" in refusal("view", scan)
     assert "overwrite the input" in refusal("view", scan, "--png", scan)
     assert "no label field 'kind'" in refusal("view", scan, *png, "--label-field", "kind")
     write(tmp_path / "other.ply", PointCloud(np.zeros((39999, 3)), {"label": np.ones(39999)}))

@@ -1,5 +1,6 @@
 import os
 import stat
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,6 +71,24 @@ def test_windows_replaces_through_the_call_that_keeps_access_lists(tmp_path, mon
         with atomic_write(path := tmp_path / "a") as stream:
             stream.write(data)
     assert (calls, path.read_bytes(), list(tmp_path.iterdir())) == ([str(path)], b"second", [path])
+
+
+@pytest.mark.parametrize("refusals", [3, 99])
+def test_windows_waits_a_while_for_a_file_that_is_open(tmp_path, monkeypatch, refusals):
+    pauses, replace = [], os.replace
+
+    def refusing(new, old):
+        if len(pauses) < refusals:
+            raise PermissionError(13, "The file is being used by another process")
+        replace(new, old)
+
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(files, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(os, "replace", refusing)
+    outcome = pytest.raises(PermissionError, match="another process")
+    with nullcontext() if refusals == 3 else outcome, atomic_write(tmp_path / "a"):
+        pass
+    assert [path.name for path in tmp_path.iterdir()] == ["a"] * (refusals == 3)
 
 
 def test_files_without_numbers_are_told_apart_by_their_names(tmp_path, monkeypatch):

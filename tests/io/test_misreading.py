@@ -15,6 +15,8 @@ from sparseconv.io import PointCloud, read, write
 from sparseconv.io.columns import Hints
 from sparseconv.io.scans import open_scan
 
+from support import needs_fork
+
 RNG = np.random.default_rng(0)
 XYZ = np.round(RNG.random((60, 3)) * 50 + [770_500, 6_277_000, 40], 3)
 NUMBERS = {
@@ -272,7 +274,7 @@ def copy_file(source, target):
     write(target, read(source))
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_reads_and_writes_laz_after_its_parent_has(tmp_path):
     cloud = read(path := save_las(tmp_path / "a.laz", 6, 120_000))

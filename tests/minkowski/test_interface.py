@@ -16,7 +16,7 @@ from sparseconv.minkowski.MinkowskiSparseTensor import _get_coordinate_map_key
 from sparseconv.minkowski.utils.gradcheck import gradcheck
 
 from networks import minkowski
-from support import cloud, offsets_of, sites_of
+from support import cloud, needs_fork, offsets_of, sites_of
 
 REPEATS = [[0, 1], [0, 1], [0, -3], [2, 0], [0, -3]]
 
@@ -266,7 +266,12 @@ def through_a_worker(x):
 
 
 @pytest.mark.parametrize(
-    "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_a_worker]
+    "clone",
+    [
+        copy.deepcopy,
+        lambda x: pickle.loads(pickle.dumps(x)),
+        pytest.param(through_a_worker, marks=needs_fork),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
 def test_a_copy_remembers_its_finer_maps(clone):

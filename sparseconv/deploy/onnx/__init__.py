@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from sparseconv.deploy.tracing import trace
 from sparseconv.io.files import PathLike, atomic_write
+from sparseconv.io.libraries import require
 
 
 def export_onnx(model: nn.Module, example: Any, path: PathLike) -> None:
@@ -18,8 +18,7 @@ def export_onnx(model: nn.Module, example: Any, path: PathLike) -> None:
     Its inputs are "coords", int32 [N, 1 + D], and "features" [N, C], for any N. Its outputs are
     "out_coords" and "out_features". It takes the models and examples that `save_program` does.
     """
-    if find_spec("onnx") is None:
-        raise ImportError("export_onnx needs the package onnx: install sparseconv[onnx]")
+    require("onnx")
     from sparseconv.deploy.onnx.translation import translated
 
     contents = translated(trace("export_onnx", model, example, None)).SerializeToString()

@@ -16,7 +16,7 @@ from torch import Tensor
 from sparseconv.io.cloud import Array, finite_rows
 from sparseconv.io.columns import Hints
 from sparseconv.io.errors import USER_ERRORS, InputError
-from sparseconv.io.files import PathLike, refuse_overwriting
+from sparseconv.io.files import PathLike, folded, refuse_overwriting
 from sparseconv.io.formats import find, writable_name
 from sparseconv.io.units import ASSUMING_METRES, UnitNotices
 from sparseconv.segmentation.distributed import SINGLE_PROCESS, World
@@ -58,9 +58,9 @@ def plan_outputs(inputs: Iterable[PathLike], out: Path) -> dict[Path, Path]:
     # Where ``out`` is inside an input folder, what an earlier run made of these files is not input.
     made = set(map(realpath, Journal(out).outputs() & set(plan.values())))
     plan = {s: t for s, t in plan.items() if realpath(s) not in made or realpath(s) == realpath(t)}
-    sources: dict[Path, Path] = {}
+    sources: dict[str, Path] = {}
     for source, target in plan.items():
-        if (other := sources.setdefault(target, source)) != source:
+        if (other := sources.setdefault(folded(target), source)) != source:
             raise InputError(f"{other} and {source} would both be written to {target}")
     # A broken link is one bad file, which is reported when its turn comes.
     refuse_overwriting(list(filter(os.path.exists, plan)), list(plan.values()))

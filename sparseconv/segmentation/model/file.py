@@ -192,7 +192,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             with safetensors.safe_open(path, framework="pt") as file:
                 metadata = file.metadata() or {}
                 names = file.keys()
-                tensors = {name: file.get_tensor(name) for name in names}
+                # Copies, since Windows cannot replace a file while it is mapped.
+                tensors = {name: file.get_tensor(name).clone() for name in names}
         except safetensors.SafetensorError as error:
             raise InputError(f"not a safetensors file, or a damaged one ({error})") from error
         if "sha256" in metadata and metadata["sha256"] != digest(tensors):
