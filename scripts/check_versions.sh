@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the CPU tests of the last commit on the oldest and the newest versions that we support:
-# torch 2.4.0 on Python 3.10, and the latest torch on Python 3.13.
+# torch 2.4.0 and NumPy 1.26 on Python 3.10, and the latest of both on Python 3.13.
 #
 #     scripts/check_versions.sh [oldest | newest | both] [arguments of pytest]
 #
@@ -19,8 +19,8 @@ unset PYTHONPATH
 status=0
 for end in $ends; do
   case $end in
-    oldest) python=${OLDEST_PYTHON:-python3.10} torch=${OLDEST_TORCH:-torch==2.4.0} ;;
-    newest) python=${NEWEST_PYTHON:-python3.13} torch=${NEWEST_TORCH:-torch} ;;
+    oldest) python=${OLDEST_PYTHON:-python3.10} wanted=("${OLDEST_TORCH:-torch==2.4.0}" numpy==1.26.4) ;;
+    newest) python=${NEWEST_PYTHON:-python3.13} wanted=("${NEWEST_TORCH:-torch}" numpy) ;;
     *) echo "expected oldest, newest or both, got $end" >&2; exit 2 ;;
   esac
   mkdir -p "$work/$end"
@@ -31,8 +31,8 @@ for end in $ends; do
   git -C "$home/source" checkout --quiet --force FETCH_HEAD
 
   pip=("$home/env/bin/python" -m pip install --quiet)
-  "${pip[@]}" --upgrade "$torch"
-  SPARSECONV_BUILD_DIR=$home/build "${pip[@]}" "$torch" --editable "$home/source[test]"
+  "${pip[@]}" --upgrade "${wanted[@]}"
+  SPARSECONV_BUILD_DIR=$home/build "${pip[@]}" "${wanted[@]}" --editable "$home/source[test]"
   (cd "$home/source" && ../env/bin/python -m sparseconv info && ../env/bin/python -m pytest "$@") ||
     status=1
 done

@@ -23,7 +23,7 @@ def o3d():
 @pytest.mark.parametrize(
     ("failure", "advice"),
     [
-        (ModuleNotFoundError("open3d"), r"pip install 'sparseconv\[open3d\]'"),
+        (ModuleNotFoundError("open3d"), r"pip install open3d"),
         (ImportError("libGL.so.1: cannot open"), r"libGL\.so\.1.*apt-get install libgl1"),
     ],
 )
