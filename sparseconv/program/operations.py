@@ -174,7 +174,8 @@ class Convolve(Operation):
         if backward.needs(bias):
             wide = backward.like(bias)._replace(dtype=accumulator(backward.like(grad).dtype))
             backward.give(bias, *backward.add(SumRows(), (grad,), wide))
-        backward.derive(weight, WeightGradient(self.groups, self.out_first), kmap, feats, grad)
+        for_weight = WeightGradient(self.groups, self.out_first)
+        backward.derive(weight, for_weight, kmap, feats, ABSENT, grad)
         if backward.needs(feats):
             inputs = backward.transposed(kmap), grad, ABSENT, ABSENT, weight, *[ABSENT] * 5
             backward.derive(feats, Convolve(self.groups, self.out_first, True), *inputs)
@@ -351,7 +352,7 @@ class Dense(Operation):
 
 @dataclass(frozen=True)
 class WeightGradient(Operation):
-    """Of a map, the features and the gradient."""
+    """Of a map, ``feats`` and ``more`` as in `Convolve`, and the gradient."""
 
     name = "weight_gradient"
     groups: int

@@ -115,11 +115,14 @@ class _Backward(Builder):
         self._maps = {
             step.outputs[0]: step for step in forward.steps if isinstance(step.operation, Map)
         }
-        self._cheap = {
-            step.outputs[0]: step
-            for step in forward.steps
-            if isinstance(step.operation, Normalise | Cat)
-        }
+        self._cheap: dict[int, Step] = {}
+        for step in forward.steps:
+            is_norm = isinstance(step.operation, Normalise)
+            # Or one step would have to make the whole chain of residuals before it.
+            if is_norm and step.inputs[Normalise.RESIDUAL] in self._cheap:
+                continue
+            if is_norm or isinstance(step.operation, Cat):
+                self._cheap[step.outputs[0]] = step
         self._recomputed: dict[int, int] = {}
         self._transposes: dict[int, int] = {}
         for step in forward.steps:
@@ -133,7 +136,7 @@ class _Backward(Builder):
     def _recalled(self, value: int) -> int:
         """What one pass makes from values that are kept anyway is not kept, but made again."""
         waiting = [value]
-        while waiting:  # a chain of residuals may be longer than Python's stack
+        while waiting:  # a chain of cats may be longer than Python's stack
             step = self._cheap.get(waiting[-1])
             if step is None:
                 waiting.pop()

@@ -153,7 +153,7 @@ inline void read(py::handle links, Links& out) {
 inline void read(py::handle links, Map& out) {
   read(links, out.links);
   const py::object views = SC_ATTR(links, "views");
-  for (const View view : {View::kTiles, View::kPairs}) {
+  for (const View view : {View::kTiles, View::kPairs, View::kHalves}) {
     if (PyObject* found = PyDict_GetItem(views.ptr(), py::int_(int(view)).ptr()))
       read(found, out[view]);
   }

@@ -45,7 +45,7 @@ inline int64_t weight_gradient_now(Matrix feats, Matrix grad, Map map, Weights o
   out = out.grouped(groups);
   if (const View view = view_for_gradient(out); lacks(map, view)) return -int(view);
   return attempt(settings, workspace, stream,
-                 [&](Context& context) { weight_gradient(feats, grad, map, out, context); });
+                 [&](Context& context) { weight_gradient(feats, {}, grad, map, out, context); });
 }
 
 inline void make_numbered_view(Links links, int view, Bytes buffer, Context& context) {

@@ -86,12 +86,8 @@ size_t partials_bytes(const Convolution& convolution, Settings settings) {
 
 void convolve(Convolution c, Packing packing, Context& context) {
   const bool is_whole = c.weight.groups == 1;
-  if (packing.runs && c.more.cols && !(is_whole && gemm::reads_two_parts(c, context.settings))) {
-    const Matrix both = context.matrix(c.feats.used(), c.feats.cols + c.more.cols, c.feats.dtype);
-    copy_columns(c.feats, 0, both, 0, c.feats.cols, context);
-    copy_columns(c.more, 0, both, c.feats.cols, c.more.cols, context);
-    c.feats = both, c.more = {};
-  }
+  if (packing.runs && c.more.cols && !(is_whole && gemm::reads_two_parts(c, context.settings)))
+    c.feats = joined(c.feats, c.more, context), c.more = {};
   if (goes_by_channel(c, context.settings)) return convolve_channels(c, packing, context);
   if (is_whole || gemm::takes_groups(c, context.settings))
     return gemm::convolve(c, packing, context);

@@ -7,14 +7,16 @@
 namespace sparseconv {
 
 // What a GPU derives from a kernel map, once for all the layers that use it: sorted tiles of
-// output rows, or a list of pairs for each offset.
-enum class View : int { kNone, kTiles, kPairs };
+// output rows, a list of pairs for each offset, or such tiles for each half of the offsets.
+enum class View : int { kNone, kTiles, kPairs, kHalves };
 
 struct Map {
   Links links;
-  Bytes tiles, pairs;
+  Bytes tiles, pairs, halves;
 
-  Bytes& operator[](View view) { return view == View::kTiles ? tiles : pairs; }
+  Bytes& operator[](View view) {
+    return view == View::kTiles ? tiles : view == View::kHalves ? halves : pairs;
+  }
 };
 
 // What an epilogue needs to take the sums of a batch norm that reads its result. If that result is
@@ -47,9 +49,11 @@ void convolve(Convolution convolution, Packing packing, Context& context);
 
 // Each of cpu/ and cuda/ implements the rest.
 
-// `out` is the gradient of the weights, with the offsets mirrored if the map's are.
+// `out` is the gradient of the weights, with the offsets mirrored if the map's are. `more` is as in
+// `Convolution`.
 View view_for_gradient(Weights out);
-void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context);
+void weight_gradient(Matrix feats, Matrix more, Matrix grad, Map map, Weights out,
+                     Context& context);
 
 size_t view_bytes(Links links, View view);
 void make_view(Links links, View view, Bytes buffer, Context& context);

@@ -51,7 +51,16 @@ inline Matrix padded(Matrix matrix, int multiple, DType dtype, Context& context)
   return copy;
 }
 
-// The same for a matrix that a kernel writes.
+// Two matrices side by side, where `more` may have no columns.
+inline Matrix joined(Matrix first, Matrix more, Context& context) {
+  if (!more.cols) return first;
+  const Matrix both = context.matrix(first.used(), first.cols + more.cols, first.dtype);
+  copy_columns(first, 0, both, 0, first.cols, context);
+  copy_columns(more, 0, both, first.cols, more.cols, context);
+  return both;
+}
+
+// As `padded`, for a matrix that a kernel writes.
 class Result : public Matrix {
  public:
   Result(Matrix out, int multiple, DType dtype, Context& context)

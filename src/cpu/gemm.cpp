@@ -85,7 +85,9 @@ void convolve(Convolution c, Packing packing, Context& context) {
 
 View view_for_gradient(Weights) { return View::kNone; }
 
-void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context) {
+void weight_gradient(Matrix feats, Matrix more, Matrix grad, Map map, Weights out,
+                     Context& context) {
+  feats = joined(feats, more, context);
   if (map.links.mirrored) out = out.mirrored();
   if (out.groups == 1) return gradient_of_group(feats, grad, map, out, context);
   if (is_channelwise(out)) {

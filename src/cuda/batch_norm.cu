@@ -8,12 +8,12 @@
 #include "common/batch_norm.h"
 #include "common/elementwise.h"
 #include "common/numbers.h"
-#include "cuda/partials.cuh"
+#include "cuda/totals.cuh"
 
 namespace sparseconv {
 namespace {
 
-constexpr int kMostBlocks = 512, kFinishingBlock = 1024, kUnroll = 4;
+constexpr int kMostBlocks = Partials::kRun, kUnroll = 4;
 
 // Values that this pass is the last to need, which should not crowd its results out of the L2
 // cache.
@@ -105,91 +105,6 @@ struct Walk {
   }
 };
 
-// As accurate as a double, which most cards are slow to add.
-struct CompensatedSum {
-  float sum = 0, error = 0;
-
-  __device__ void add(float term) {
-    const float next = __fadd_rn(sum, term), taken = next - sum;
-    error += (sum - (next - taken)) + (term - taken), sum = next;
-  }
-
-  __device__ double value() const { return isfinite(sum) ? double(sum) + error : sum; }
-};
-
-__device__ int channel_of_totals() {
-  return blockIdx.x * Partials::kChannels + threadIdx.x % Partials::kChannels;
-}
-
-// A block adds up term(sums, rows) over the parts of its channels. True in one thread for each.
-template <class Term>
-__device__ bool add_up(Partials partials, Matrix m, double2& total, Term term) {
-  constexpr int kAtOnce = kFinishingBlock / Partials::kChannels, kLoads = 8;
-  const int channel = channel_of_totals();
-  const int parts = partials.rows ? Partials::parts_of_tiles(m.used().size()) : partials.parts;
-  CompensatedSum x, y;
-  for (int first = threadIdx.x / Partials::kChannels; first < parts; first += kLoads * kAtOnce) {
-    float2 sums[kLoads];
-    int rows[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int part = min(first + i * kAtOnce, parts - 1);
-      sums[i] = partials.at(channel, part), rows[i] = term.needs_rows ? partials.rows[part] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (first + i * kAtOnce >= parts) break;
-      const float2 own = term(sums[i], rows[i]);
-      x.add(own.x), y.add(own.y);
-    }
-  }
-  total = {x.value(), y.value()};
-  const auto across_lanes = [&] {
-    for (int distance = 16; distance >= Partials::kChannels; distance /= 2) {
-      total.x += __shfl_xor_sync(kAllLanes, total.x, distance);
-      total.y += __shfl_xor_sync(kAllLanes, total.y, distance);
-    }
-  };
-  across_lanes();
-  __shared__ double2 of_warps[kFinishingBlock / 32 * Partials::kChannels];
-  if (threadIdx.x % 32 < Partials::kChannels)
-    of_warps[threadIdx.x / 32 * Partials::kChannels + threadIdx.x % 32] = total;
-  __syncthreads();
-  if (threadIdx.x >= 32) return false;
-  total = {};
-  for (int i = threadIdx.x; i < kFinishingBlock / 32 * Partials::kChannels; i += 32)
-    total.x += of_warps[i].x, total.y += of_warps[i].y;
-  across_lanes();
-  return threadIdx.x < Partials::kChannels && channel < m.cols;
-}
-
-// An epilogue's sums of a part, as `sum_moments` would have taken them.
-struct AboutOrigin {
-  bool needs_rows;
-  float origin;
-
-  __device__ float2 operator()(float2 sums, int rows) const {
-    if (!needs_rows) return sums;
-    const float distance = fmaf(-rows, origin, sums.x);
-    return {distance, fmaf(distance, __fdividef(distance, max(rows, 1)), sums.y)};
-  }
-};
-
-// The same for `sum_gradients`.
-struct AboutMean {
-  static constexpr bool needs_rows = false;
-  bool is_needed = false;
-  float mean = 0;
-
-  __device__ float2 operator()(float2 sums, int) const {
-    return {is_needed ? fmaf(-mean, sums.y, sums.x) : sums.x, sums.y};
-  }
-};
-
-Launch for_totals(Matrix m, Stream stream) {
-  return Launch{unsigned(ceil_div(m.cols, Partials::kChannels)), kFinishingBlock, stream}.early();
-}
-
 // Sums are taken about the first row, so a large mean does not swamp the variance.
 template <class T, int V>
 __global__ void __launch_bounds__(kBlock) sum_moments(Matrix feats, Partials partials) {
@@ -209,23 +124,24 @@ __global__ void __launch_bounds__(kBlock) sum_moments(Matrix feats, Partials par
   walk.reduce(sums, feats, partials);
 }
 
-__global__ void __launch_bounds__(kFinishingBlock)
-    finish_moments(Matrix feats, Partials partials, Norm norm, Tracking tracking,
-                   float* statistics) {
+__global__ void __launch_bounds__(kBlock) finish_moments(Matrix feats, Partials partials, Norm norm,
+                                                         Tracking tracking, float* statistics) {
   await_earlier_kernels();
   const int channel = channel_of_totals(), used = feats.used().size();
   const float origin = used && channel < feats.cols ? element<float>(feats, channel) : 0;
+  const int own = min(channel, feats.cols - 1);  // loaded now, to wait for memory once
+  const double weight = element_or(norm.weight, own, 1.0), bias = element_or(norm.bias, own, 0.0);
   double2 sum;
   if (!add_up(partials, feats, sum, AboutOrigin{bool(partials.rows), origin})) return;
   const double rows = max(used, 1), distance = sum.x / rows, mean = origin + distance;
   const double var = rectify(sum.y / rows - distance * distance), inverse = rsqrt(var + norm.eps);
-  const double scale = inverse * element_or(norm.weight, channel, 1.0);
+  const double scale = inverse * weight;
   statistics[kMean * feats.cols + channel] = mean;
   const double unbiased = var * rows / max(used - 1, 1);
   statistics[kVariance * feats.cols + channel] = unbiased;
   statistics[kInverseDeviation * feats.cols + channel] = inverse;
   statistics[kScale * feats.cols + channel] = scale;
-  statistics[kShift * feats.cols + channel] = element_or(norm.bias, channel, 0.0) - mean * scale;
+  statistics[kShift * feats.cols + channel] = bias - mean * scale;
   if (used > 1) tracking.update(norm, channel, mean, unbiased);
 }
 
@@ -303,7 +219,7 @@ __global__ void __launch_bounds__(kBlock) sum_values(Matrix matrix, Partials par
   walk.reduce(sums, matrix, partials);
 }
 
-__global__ void __launch_bounds__(kFinishingBlock)
+__global__ void __launch_bounds__(kBlock)
     finish_values(Matrix matrix, Partials partials, float* out) {
   await_earlier_kernels();
   double2 sum;
@@ -357,7 +273,7 @@ __global__ void __launch_bounds__(kBlock, 2) sum_gradients(Backward p, Partials 
   walk.reduce(sums, p.feats, partials);
 }
 
-__global__ void __launch_bounds__(kFinishingBlock) finish_gradients(Backward p, Partials partials) {
+__global__ void __launch_bounds__(kBlock) finish_gradients(Backward p, Partials partials) {
   await_earlier_kernels();
   const int channel = channel_of_totals();
   const float mean = p.statistics[kMean * p.feats.cols + min(channel, p.feats.cols - 1)];
@@ -434,7 +350,7 @@ void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Float
     if (source == Source::kBatch) {
       if (!given.data)
         launch<sum_moments<T, V>>(Walk<V>::blocks(feats, kMostBlocks, stream), feats, partials);
-      launch<finish_moments>(for_totals(feats, stream), feats, partials, norm, tracking,
+      launch<finish_moments>(for_totals(feats, partials, stream), feats, partials, norm, tracking,
                              statistics);
     } else if (source == Source::kRunning && statistics) {
       launch<copy_running>(for_each(feats.cols, stream).early(), norm, feats.cols, statistics);
@@ -465,7 +381,7 @@ void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats gra
     constexpr int V = decltype(width)::value;
     if (!given.data)
       launch<sum_gradients<T, V>>(Walk<V>::blocks(feats, kMostBlocks, stream), problem, partials);
-    launch<finish_gradients>(for_totals(feats, stream), problem, partials);
+    launch<finish_gradients>(for_totals(feats, partials, stream), problem, partials);
     launch<write_gradients<T, V>>(Walk<V>::blocks(feats, 4 * kMostBlocks, stream), problem,
                                   for_feats.data, for_residual.data);
   });
@@ -479,7 +395,7 @@ void sum_rows(Matrix matrix, Floats out, Context& context) {
     constexpr int V = decltype(width)::value;
     const Launch sums = Walk<V>::blocks(matrix, kMostBlocks, context.stream);
     launch<sum_values<decltype(zero), V>>(sums, matrix, partials);
-    launch<finish_values>(for_totals(matrix, context.stream), matrix, partials,
+    launch<finish_values>(for_totals(matrix, partials, context.stream), matrix, partials,
                           static_cast<float*>(out.data));
   });
 }

@@ -25,6 +25,11 @@ void leave_device(void* previous) noexcept;
 // The handle of a new stream on the device of `beside`, which is never destroyed.
 uintptr_t new_stream(int priority, Stream beside);
 
+inline Links some_offsets(Links links, int first, int count) {
+  links.table += int64_t(first) * links.rows.capacity, links.offsets = count;
+  return links;
+}
+
 // Gather-GEMM-scatter, on each offset's list of pairs
 
 size_t pairs_bytes(Links links);
@@ -34,16 +39,18 @@ void list_pairs(Links links, Bytes pairs, Stream stream);
 void gather_gemm_scatter(Matrix feats, Matrix weight, Links links, Bytes pairs, Matrix sums,
                          const Context& context);
 
-// `out` may have groups, and fewer channels than the padded operands.
-void multiply_pairs(Matrix feats, Matrix grad, Links links, Bytes pairs, Weights out,
+// For at most 32 offsets. `out` may have groups, and fewer channels than the padded operands.
+void multiply_pairs(Matrix feats, Matrix more, Matrix grad, Links links, Bytes pairs, Weights out,
                     Context& context);
 
 // Implicit GEMM, on tiles of output rows
 
 constexpr int kMaxSortedOffsets = 32;
 
-size_t tiles_bytes(Links links);
-void sort_tiles(Links links, Bytes tiles, Context& context);
+// `view` is kTiles or kHalves.
+size_t tiles_bytes(Links links, View view);
+void sort_tiles(Links links, View view, Bytes tiles, Context& context);
+bool goes_by_halves(const Convolution& convolution, Settings settings);
 
 // `feats` and `more` have a multiple of `channel_step` columns, and `out` and the residual have a
 // multiple of 8 columns. Without tiles, rows keep their order and no offset is skipped.

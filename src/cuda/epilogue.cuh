@@ -49,6 +49,39 @@ struct Slab {
     }
   }
 
+  // Calls move(address, first, second) for each four floats of the thread's sums, in two pairs.
+  template <int Width, class Move>
+  __device__ void over_sums(const ImplicitGemm& p, float* matrix, int channel, float* sums,
+                            Move move) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* row = matrix + int64_t(rows[half]) * (p.packed.count * Width) + channel;
+#pragma unroll
+      for (int i = 0; i < Width / 16; ++i) {
+        float* own = sums + 8 * i + 2 * half;
+        if (rows[half] >= 0)
+          move(reinterpret_cast<float4*>(row) + 4 * i + threadIdx.x % 4, own, own + 4);
+      }
+    }
+  }
+
+  template <int Width>
+  __device__ void resume(const ImplicitGemm& p, int channel, float* sums) const {
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) sums[i] = 0;
+    if (!p.earlier) return;
+    over_sums<Width>(p, p.earlier, channel, sums, [](float4* from, float* a, float* b) {
+      const float4 values = __ldcs(from);
+      a[0] = values.x, a[1] = values.y, b[0] = values.z, b[1] = values.w;
+    });
+  }
+
+  template <int Width>
+  __device__ void suspend(const ImplicitGemm& p, int channel, float* sums) const {
+    over_sums<Width>(p, p.unfinished, channel, sums,
+                     [](float4* to, float* a, float* b) { *to = {a[0], a[1], b[0], b[1]}; });
+  }
+
   // `sums` holds four values for every eight columns, as both kinds of MMA leave them. `scales` and
   // `shifts` begin at the output channel `channel` too. It calls use(half, group, bits) with the
   // thread's eight results in each row and group of 32 channels.

@@ -77,8 +77,11 @@ class SummingEpilogue {
   }
 
   __device__ void write(int part, int group, float2 total) const {
-    if (first(group) < p_.out.cols)
-      p_.partials.at(first(group) + threadIdx.x % 32 / 4, part) = total;
+    if (first(group) >= p_.out.cols) return;
+    const int channel = first(group) + threadIdx.x % 32 / 4;
+    p_.partials.at(channel, part) = total;
+    if (part == 0 && channel % Partials::kChannels == 0)
+      p_.partials.done[channel / Partials::kChannels] = 0;
   }
 
   // The sum of the values, and that of their squares about their mean. Both are taken about the

@@ -119,8 +119,8 @@ __global__ void __launch_bounds__(Gemm<Size, true>::kThreadCount)
     gradient_tiles(GradientProblem p) {
   const int in = p.feats.cols, out = p.grad.cols;
   const int2 corner = p.corner(blockIdx.x);
-  if (blockIdx.y >= p.slices()) return;
-  const Slice slice = p.slice(blockIdx.y);
+  const Slice slice = p.slice();
+  if (!slice.parts) return;
   const int first = int64_t(slice.count) * slice.part / slice.parts;
   const int end = int64_t(slice.count) * (slice.part + 1) / slice.parts;
   multiply_tile<Gemm<Size, true>>({in, out, end - first}, corner.x, corner.y,

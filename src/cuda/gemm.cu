@@ -64,11 +64,11 @@ void run_scattered(const Convolution& c, Packing packing, Context& context) {
 }  // namespace
 
 size_t view_bytes(Links links, View view) {
-  return view == View::kTiles ? tiles_bytes(links) : pairs_bytes(links);
+  return view == View::kPairs ? pairs_bytes(links) : tiles_bytes(links, view);
 }
 
 void make_view(Links links, View view, Bytes buffer, Context& context) {
-  if (view == View::kTiles) return sort_tiles(links, buffer, context);
+  if (view != View::kPairs) return sort_tiles(links, view, buffer, context);
   if (!context.is_dry) list_pairs(links, buffer, context.stream);
 }
 
@@ -78,6 +78,7 @@ View view_for(const Convolution& c, Settings settings) {
   if (!is_implicit(c, settings)) return View::kPairs;
   const auto [offsets, rows] = std::pair(c.weight.offsets, c.map.links.rows.capacity);
   if (!rows || offsets == 1 || offsets > kMaxSortedOffsets) return View::kNone;
+  if (goes_by_halves(c, settings)) return View::kHalves;
   // Where each offset fills whole MMAs, skipping one changes no bit. Only then may the choice
   // depend on the number of rows, and not if they are summed by tile, or in true fp32.
   const bool optional = offsets <= 8 && c.weight.groups == 1 && !c.sums.partials.data &&
@@ -111,19 +112,23 @@ View view_for_gradient(Weights out) {
   return out.offsets <= kMostListed ? View::kPairs : View::kNone;
 }
 
-void weight_gradient(Matrix feats, Matrix grad, Map map, Weights out, Context& context) {
+void weight_gradient(Matrix feats, Matrix more, Matrix grad, Map map, Weights out,
+                     Context& context) {
   if (map.links.mirrored) out = out.mirrored();
-  feats = in_chunks(feats, context), grad = in_chunks(grad, context);
+  const auto is_in_chunks = [](Matrix part) {
+    return suits(part, chunk_of(part.dtype), part.dtype);
+  };
+  if (!more.cols || out.offsets > kMostListed || !is_in_chunks(feats) || !is_in_chunks(more))
+    feats = in_chunks(joined(feats, more, context), context), more = {};
+  grad = in_chunks(grad, context);
   if (out.offsets <= kMostListed)
-    return multiply_pairs(feats, grad, map.links, map.pairs, out, context);
+    return multiply_pairs(feats, more, grad, map.links, map.pairs, out, context);
   for (int first = 0; first < out.offsets; first += kMostListed) {
     const Arena::Scope scope(context);
-    Links some = map.links;
-    some.table += int64_t(first) * some.rows.capacity;
-    some.offsets = std::min(out.offsets - first, kMostListed);
+    const Links some = some_offsets(map.links, first, std::min(out.offsets - first, kMostListed));
     const Bytes pairs = context.bytes(pairs_bytes(some));
     make_view(some, View::kPairs, pairs, context);
-    multiply_pairs(feats, grad, some, pairs, out.some_offsets(first, some.offsets), context);
+    multiply_pairs(feats, {}, grad, some, pairs, out.some_offsets(first, some.offsets), context);
   }
 }
 

@@ -10,14 +10,16 @@ namespace {
 constexpr double kCostliestTile = 1.6;
 // Jobs with part of a tile's rows and part of its channels wait so much longer on the L2 cache.
 constexpr double kSmallJobs = 1.25;
+// With fewer, a second launch costs more than going by halves saves.
+constexpr int kLeastJobsOfHalves = 256;
 
 // The quickest of `shapes`. The packed weights depend on it, and results do not.
 JobShape quickest(std::vector<JobShape> shapes, const Convolution& c, Product product,
-                  Stream stream) {
-  if (c.sums.partials.data) {
-    const auto cannot = [](JobShape shape) { return !shape.can_sum(); };
-    shapes.erase(std::remove_if(shapes.begin(), shapes.end(), cannot), shapes.end());
-  }
+                  bool by_halves, Stream stream) {
+  const auto cannot = [&](JobShape shape) {
+    return by_halves ? shape.width != kWidthOfHalves : c.sums.partials.data && !shape.can_sum();
+  };
+  shapes.erase(std::remove_if(shapes.begin(), shapes.end(), cannot), shapes.end());
   const auto work = [&](JobShape shape) {
     const Panels panels(c.weight, product, shape.width);
     return std::pair(double(panels.row_chunks) * shape.time, panels.count);
@@ -51,37 +53,58 @@ template <class Target>
 void run(const Convolution& c, Product product, Packing packing, Context& context) {
   static const std::vector<JobShape> shapes = Target::shapes();
   const Links links = c.map.links;
-  const JobShape shape = quickest(shapes, c, product, context.stream);
+  const bool by_halves = goes_by_halves(c, context.settings);
+  const JobShape shape = quickest(shapes, c, product, by_halves, context.stream);
   const Packed packed(packing.memory, Panels(c.weight, product, shape.width), links.offsets);
   int32_t* has_nan = packing.runs && c.weight.groups > 1 ? context.take<int32_t>(1) : nullptr;
+  const size_t carried = size_t(links.rows.capacity) * packed.count * packed.width;
+  float* unfinished = packing.runs && by_halves ? context.take<float>(carried) : nullptr;
   if (context.is_dry) return;
   if (packing.packs) pack_weights(c.weight, links.mirrored, c.epilogue, packed, context.stream);
   if (!packing.runs || !links.rows.capacity) return;
   const NormSums& sums = c.sums;
   const float* statistics = static_cast<const float*>(sums.statistics.data);
   static_assert(kShift == kScale + 1);
-  const ImplicitGemm problem{
-      static_cast<const std::byte*>(c.feats.data),
-      static_cast<const std::byte*>(c.more.data),
-      c.feats.cols * size_of(c.feats.dtype) / kChunkBytes,
-      packed,
-      c.map.tiles.data ? parts_of<Tiles>(c.map.tiles, links) : Tiles(links),
-      links.rows,
-      links.offsets,
-      c.epilogue.residual.data,
-      c.epilogue.relu,
-      c.out,
-      has_nan,
-      sums.partials.data ? parts_of<Partials>(sums.partials, c.out) : Partials(),
-      sums.feats.data,
-      sums.out.data,
-      sums.relu && !sums.out.data ? statistics + kScale * c.out.cols : nullptr};
+  ImplicitGemm problem{static_cast<const std::byte*>(c.feats.data),
+                       static_cast<const std::byte*>(c.more.data),
+                       c.feats.cols * size_of(c.feats.dtype) / kChunkBytes,
+                       packed,
+                       c.map.tiles.data ? parts_of<Tiles>(c.map.tiles, links) : Tiles(links),
+                       links.rows,
+                       links.offsets,
+                       c.epilogue.residual.data,
+                       c.epilogue.relu,
+                       c.out,
+                       has_nan,
+                       sums.partials.data ? parts_of<Partials>(sums.partials, c.out) : Partials(),
+                       sums.feats.data,
+                       sums.out.data,
+                       sums.relu && !sums.out.data ? statistics + kScale * c.out.cols : nullptr};
+  if (by_halves) {
+    const Halves halves = parts_of<Halves>(c.map.halves, links);
+    problem.tiles = halves.tiles[0], problem.unfinished = unfinished;
+    Target::launch(problem, shape, context.stream);
+    problem.tiles = halves.tiles[1], problem.first_offset = halves.links[0].offsets;
+    std::swap(problem.earlier, problem.unfinished);
+  }
   if (has_nan) fill_bytes(has_nan, 0, sizeof(int32_t), context.stream);
   Target::launch(problem, shape, context.stream);
   if (has_nan) mend_groups(problem, links, c.weight.groups * c.weight.out, context.stream);
 }
 
 }  // namespace
+
+// It saves a quarter of the products on lidar and a tenth indoors, for the sums' way through
+// memory. No bit changes: the offsets keep their order, and each fills whole MMAs.
+bool goes_by_halves(const Convolution& c, Settings settings) {
+  const Weights& weight = c.weight;
+  const int64_t jobs = c.map.links.rows.capacity / kTileRows * int64_t(weight.out / kWidthOfHalves);
+  const char* tuning = getenv("SC_HALVES");  // TUNING
+  return settings.target == 90 && size_of(c.feats.dtype) == 2 && weight.groups == 1 &&
+         weight.offsets > 16 && weight.offsets <= kMaxSortedOffsets && weight.in % 16 == 0 &&
+         weight.in >= kWidthOfHalves && weight.out % kWidthOfHalves == 0 &&
+         jobs >= (tuning ? atoi(tuning) : kLeastJobsOfHalves);
+}
 
 void implicit_gemm(const Convolution& c, Packing packing, Context& context) {
   with_product(product_of(c.feats.dtype, context.settings), [&](auto product) {

@@ -29,6 +29,11 @@ struct ImplicitGemm {
   const void *norm_feats, *norm_out;
   const float* norm_affine;  // the scales and then the shifts, if they tell where its ReLU cut
 
+  // A layer that goes by halves takes two launches. The first leaves its sums, unrounded, in
+  // `unfinished`, and the second starts from them as `earlier`.
+  int first_offset = 0;
+  float *earlier = nullptr, *unfinished = nullptr;  // [rows, packed.count * packed.width]
+
   // The nth costliest tile, or without a schedule simply the nth.
   __device__ TileEntry tile(int nth) const {
     return tiles.schedule ? tiles.schedule[nth] : TileEntry{nth, 0};
@@ -75,6 +80,9 @@ struct Column {
     pitch = (more ? p.packed.input_chunks - p.first_chunks : p.first_chunks) * kChunkBytes;
   }
 };
+
+// Only jobs of so many channels hand their sums on. Narrower ones would wait on memory for them.
+constexpr int kWidthOfHalves = 256;
 
 // The rows and channels of a job, and the nanoseconds that eight chunks of it take on an H100.
 struct JobShape {

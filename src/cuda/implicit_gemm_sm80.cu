@@ -131,7 +131,7 @@ class Gatherer {
 #pragma unroll
     for (int n = 0; n < S::kVectors; n += kAtOnce) {
       if (n + kAtOnce <= S::kVectors || first_vector() + n < S::kVectors)
-        copy_vector(weights_target_ + stage + n * kChunkBytes, source + n * kChunkBytes);
+        copy_common_vector(weights_target_ + stage + n * kChunkBytes, source + n * kChunkBytes);
     }
     copying_.advance(p.packed.row_chunks, whole_);
   }

@@ -38,6 +38,7 @@ struct Shape {
   // while the other multiplies. Otherwise each has half of every job's rows.
   static constexpr bool kTakeTurns = sizeof(T) == 2 && Width <= 128;
   static constexpr int kSlabs = kTakeTurns ? Rows / 64 : 1;
+  static constexpr bool kResumes = sizeof(T) == 2 && Width == kWidthOfHalves;
   static_assert(kTakeTurns || Rows == 128);
 
   struct Stage {
@@ -136,7 +137,8 @@ __device__ void fetch_sources(const ImplicitGemm& p, typename S::Shared& shared)
       const int count = min(offsets - first, kStageChunks);
       const int k = p.offset_of(job.entry, first + lane % kStageChunks);
       auto& segment = shared.segments.await_empty(turn);
-      if (lane < kStageChunks) segment.first_chunks[lane] = k * p.packed.row_chunks;
+      if (lane < kStageChunks)
+        segment.first_chunks[lane] = (p.first_offset + k) * p.packed.row_chunks;
       const auto sources = [&](int nth) {
         return p.tiles.sources + __shfl_sync(kAllLanes, k, nth) * p.tiles.pitch + job.first_place;
       };
@@ -291,7 +293,7 @@ __device__ void multiply_job(typename S::Stages& ring, typename S::Stages::Turn&
   if constexpr (sizeof(T) == 2) {
     // A stage is released once the next one's products are under way.
     const auto before = turn.previous();
-    start_products<S>(ring.await_full(turn), first_row, false, sums);
+    start_products<S>(ring.await_full(turn), first_row, S::kResumes, sums);
     // Stages must be released in order, or a gathering warp could lap a slot.
     if constexpr (S::kTakeTurns) ring.await_release(before);
 #pragma unroll 1
@@ -370,7 +372,12 @@ __device__ void multiply(const ImplicitGemm& p, typename S::Shared& shared, int 
             .store(part, shared.scale + i, shared.shift + i, sums[0] + i / 2, sums[1] + i / 2);
       }
     } else {
+      if constexpr (S::kResumes) slabs[0].template resume<S::kWidth>(p, channel, sums[0]);
       take_turn();
+      if (S::kResumes && p.unfinished) {
+        slabs[0].template suspend<S::kWidth>(p, channel, sums[0]);
+        continue;
+      }
       p.look_for_nan(sums);
 #pragma unroll
       for (int i = 0; i < S::kSlabs; ++i)

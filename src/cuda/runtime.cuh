@@ -53,12 +53,13 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
-// An empty grid is no error. A kernel's `shared_bytes` must be the same on every launch.
+// An empty grid is no error. A kernel that needs over 48 KB of `shared_bytes`, or sets
+// `shared_in_all`, must ask for the same on every launch.
 template <auto Kernel, class... Args>
 void launch(const Launch& how, const Args&... args) {
   if (how.grid.x == 0 || how.grid.y == 0 || how.grid.z == 0) return;
   static std::atomic<bool> allowed[kMaxDevices];
-  if (how.shared_bytes && !allowed[how.stream.device]) {
+  if ((how.shared_bytes > 48 << 10 || how.shared_in_all) && !allowed[how.stream.device]) {
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                int(how.shared_bytes)));
     if (how.shared_in_all) {

@@ -8,7 +8,7 @@
 
 namespace sparseconv {
 
-// Part `part` of the `parts` that share an offset's `count` pairs.
+// Part `part` of the `parts` that share an offset's `count` pairs. A spare slice has no parts.
 struct Slice {
   const int32_t *inputs, *outputs;
   int count, part, parts;
@@ -43,25 +43,57 @@ struct Band {
   SC_HOST_DEVICE int start_of(int row) const { return row / group_in * group_out / tile_out; }
 };
 
+__device__ inline unsigned sum_of_lanes(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+#endif
+}
+
 struct GradientProblem {
   Matrix feats, grad;
+  Matrix more;  // only `gradient_sm90` reads it, as columns that follow those of `feats`
   Band band;
-  Pairs pairs;
-  int most_slices;
+  Pairs pairs;            // of at most 32 offsets
+  int most_slices;        // at least two for each
   int32_t* first_slices;  // [offsets + 1]
-  void* partials;         // [most_slices, feats.cols, band.columns], of the accumulator's type
+  void* partials;         // [most_slices, rows(), band.columns], of the accumulator's type
 
-  __device__ int slices() const { return first_slices[pairs.offsets]; }
-
-  // Whole warps call this.
-  __device__ Slice slice(int index) const {
-    int k = 0;
-    for (int base = threadIdx.x % 32; base < ceil_div(pairs.offsets, 32) * 32; base += 32) {
-      k +=
-          __popc(__ballot_sync(kAllLanes, base < pairs.offsets && first_slices[base + 1] <= index));
+  // The block's own, of the least length for which the slices are few enough. Whole warps call
+  // this, with a lane for each offset. The first of them fills `first_slices`.
+  __device__ Slice slice() const {
+    constexpr unsigned kLeastSteps = 4;  // a shorter slice would cost more to sum than to compute
+    const int lane = threadIdx.x % 32, count = lane < pairs.offsets ? pairs.counts[lane] : 0;
+    const unsigned steps = ceil_div(count, Pairs::kStep), total = sum_of_lanes(steps);
+    unsigned low = max(ceil_div(total, unsigned(most_slices)), kLeastSteps);
+    for (unsigned high = ceil_div(total, unsigned(most_slices - pairs.offsets)); low < high;) {
+      const unsigned middle = (low + high) / 2;
+      if (sum_of_lanes(ceil_div(steps, middle)) <= most_slices) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
     }
-    return {pairs.inputs + k * pairs.pitch, pairs.outputs + k * pairs.pitch, pairs.counts[k],
-            index - first_slices[k], first_slices[k + 1] - first_slices[k]};
+    const int parts = ceil_div(steps, low);
+    int end = parts;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(kAllLanes, end, distance);
+      end += lane < distance ? 0 : earlier;
+    }
+    if (blockIdx.x + blockIdx.y == 0 && threadIdx.x < pairs.offsets) {
+      first_slices[lane + 1] = end;
+      if (lane == 0) first_slices[0] = 0;
+    }
+    const int k = __popc(__ballot_sync(kAllLanes, end <= blockIdx.y));
+    if (k == 32) return {};
+    return {pairs.inputs + k * pairs.pitch, pairs.outputs + k * pairs.pitch,
+            __shfl_sync(kAllLanes, count, k),
+            int(blockIdx.y) - __shfl_sync(kAllLanes, end - parts, k),
+            __shfl_sync(kAllLanes, parts, k)};
   }
 
   // The first input and output channel of a tile.
@@ -70,13 +102,13 @@ struct GradientProblem {
     return {row, band.first_column(row) + tile % band.tiles * band.tile_out};
   }
 
+  __device__ int rows() const { return feats.cols + more.cols; }
   __device__ int pitch() const { return band.columns; }
 
   // A slice's matrix, placed so that the band's part of the tiles at `row` has its own indices.
   template <class Sum>
   __device__ Sum* partial(int index, int row) const {
-    return static_cast<Sum*>(partials) + int64_t(index) * feats.cols * pitch() -
-           band.first_column(row);
+    return static_cast<Sum*>(partials) + int64_t(index) * rows() * pitch() - band.first_column(row);
   }
 };
 
@@ -85,6 +117,7 @@ struct GradientKernel {
   void (*launch)(const GradientProblem&, dim3 grid, Stream);
   int tile_in, tile_out;
   int blocks;  // how many run at once on a large GPU; a constant, so that bits follow no card
+  bool reads_more = false;
 };
 
 // For fp16 and bf16.

@@ -21,7 +21,6 @@ constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits, kMostPasses = 3;
 constexpr int kRowsPerThread = 8, kBlockRows = kBlock * kRowsPerThread;
 constexpr int kSegmentBlocks = kSegmentRows / kBlockRows;
 constexpr int kPairsOfOffsets = kMaxSortedOffsets * kMaxSortedOffsets;
-constexpr int kGrayBits = kMostPasses * kDigitBits - 5;
 static_assert(kDigits == kBlock, "each thread looks after one digit");
 
 struct Work {
@@ -33,7 +32,7 @@ struct Work {
 
   Work(Arena& arena, Links links)
       : blocks(ceil_div(links.rows.capacity, kBlockRows)),
-        passes(links.offsets <= kDigitBits ? 1 : kMostPasses),
+        passes(std::min(ceil_div(links.offsets, kDigitBits), kMostPasses)),
         frequencies(arena.take<int32_t>(counters())),
         digit_counts(frequencies + kPairsOfOffsets),
         masks(arena.take<uint32_t>(links.rows.capacity)),
@@ -121,8 +120,9 @@ __global__ void __launch_bounds__(kWideBlock) make_keys(Links links, Work work) 
     for (int rank = links.offsets - 1; rank >= 0; --rank)
       key = mask >> by_rarity[rank] & 1 ? rank : key;
     const uint8_t* others = beside[key];
-#pragma unroll
-    for (int rank = 0; rank < kGrayBits; ++rank) append(others[rank]);
+    const int gray_bits = work.passes * kDigitBits - (links.offsets <= 16 ? 4 : 5);
+#pragma unroll 4
+    for (int rank = 0; rank < gray_bits; ++rank) append(others[rank]);
   }
   work.put(0, real, row, {key, uint32_t(row)});
 }
@@ -277,15 +277,10 @@ __global__ void __launch_bounds__(kBlock)
     const_cast<TileEntry*>(tiles.shares)[starts[places[i].x] + places[i].y] = schedule[i];
 }
 
-}  // namespace
-
-size_t tiles_bytes(Links links) { return bytes_of<Tiles>(links); }
-
-void sort_tiles(Links links, Bytes buffer, Context& context) {
-  if (links.offsets > kMaxSortedOffsets) throw std::invalid_argument("too many offsets to sort");
+void sort_rows(Links links, Tiles tiles, Context& context) {
+  const Arena::Scope scope(context);
   const Work work(context, links);
   if (context.is_dry) return;
-  const Tiles tiles = parts_of<Tiles>(buffer, links);
   const Stream stream = context.stream;
   const int capacity = links.rows.capacity;
   fill_bytes(work.frequencies, 0, work.counters() * sizeof(int32_t), stream);
@@ -297,6 +292,19 @@ void sort_tiles(Links links, Bytes buffer, Context& context) {
   }
   launch<fill_tiles>({ceil_div(capacity, kTileRows), kTileRows, stream}, links, work, tiles);
   launch<schedule_tiles>({1, kBlock, stream}, links.rows, work, tiles, count_shares(stream));
+}
+
+}  // namespace
+
+size_t tiles_bytes(Links links, View view) {
+  return view == View::kHalves ? bytes_of<Halves>(links) : bytes_of<Tiles>(links);
+}
+
+void sort_tiles(Links links, View view, Bytes buffer, Context& context) {
+  if (links.offsets > kMaxSortedOffsets) throw std::invalid_argument("too many offsets to sort");
+  if (view == View::kTiles) return sort_rows(links, parts_of<Tiles>(buffer, links), context);
+  const Halves halves = parts_of<Halves>(buffer, links);
+  for (const int half : {0, 1}) sort_rows(halves.links[half], halves.tiles[half], context);
 }
 
 }  // namespace sparseconv

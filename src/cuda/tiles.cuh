@@ -33,6 +33,17 @@ struct Tiles {
   explicit Tiles(Links links) : pitch(links.rows.capacity), sources(links.table) {}
 };
 
+// Rows agree far better on half of their offsets than on all, so each half has its own order.
+struct Halves {
+  Links links[2];
+  Tiles tiles[2];
+
+  Halves(Arena& arena, Links whole)
+      : links{some_offsets(whole, 0, whole.offsets / 2),
+              some_offsets(whole, whole.offsets / 2, whole.offsets - whole.offsets / 2)},
+        tiles{{arena, links[0]}, {arena, links[1]}} {}
+};
+
 inline int count_shares(Stream stream) {
   const DeviceInfo device = device_info(stream);
   return device.target >= 90 && device.multiprocessors <= kMostShares ? device.multiprocessors : 0;

@@ -1,58 +1,63 @@
-// The weight gradient: one launch shares out the pairs, one multiplies them and one sums up.
+// The weight gradient: one launch multiplies the pairs, slice by slice, and one sums up.
 #include <algorithm>
-#include <cub/warp/warp_scan.cuh>
 
+#include "common/elementwise.h"
 #include "common/numbers.h"
 #include "cuda/gather_gemm.h"
 
 namespace sparseconv {
 namespace {
 
-constexpr int kLeastSteps = 4;  // a shorter slice would cost more to sum than to compute
+constexpr int kSide = 8, kMostWays = 16;
 
-// One warp finds the least number of steps a slice for which the slices are few enough.
-__global__ void share_pairs(GradientProblem p) {
-  using Scan = cub::WarpScan<int>;
-  __shared__ Scan::TempStorage storage;
+// A block sums kSide input channels by kSide vectors of output channels, at one offset. Its rows of
+// threads take the slices in turn. It writes along whichever axis is contiguous in `out`.
+template <class Sum, int V>
+__global__ void __launch_bounds__(kSide * kSide * kMostWays)
+    sum_slices(GradientProblem p, Weights out) {
+  using Sums = Vector<Sum, V>;
+  constexpr int kWidth = kSide * V;
+  extern __shared__ __align__(16) std::byte memory[];
+  Sum* ways = reinterpret_cast<Sum*>(memory);  // [blockDim.y, kSide, kWidth]
   await_earlier_kernels();
-  const int lane = threadIdx.x, offsets = p.pairs.offsets;
-  const auto number_slices = [&](int steps, bool write) {
-    int total = 0;
-    for (int k = lane; k < ceil_div(offsets, 32) * 32; k += 32) {
-      const int own = k < offsets ? ceil_div(ceil_div(p.pairs.counts[k], Pairs::kStep), steps) : 0;
-      int end, all;
-      Scan(storage).InclusiveSum(own, end, all);
-      if (write && k < offsets) p.first_slices[k + 1] = total + end;
-      total += all;
-    }
-    return total;
+  const int k = blockIdx.y, end = p.first_slices[k + 1], across = ceil_div(out.out, kWidth);
+  const int first_row = blockIdx.x / across * kSide, first_col = blockIdx.x % across * kWidth;
+  const auto is_inside = [&](int row, int col) {
+    return row < out.groups * out.in && col < out.out;
   };
-  int low = kLeastSteps;
-  for (int high = p.pairs.pitch / Pairs::kStep; low < high;) {
-    const int middle = (low + high) / 2;
-    if (number_slices(middle, false) <= p.most_slices) {
-      high = middle;
-    } else {
-      low = middle + 1;
+  Sums total{};
+  const int row = first_row + threadIdx.x / kSide, col = first_col + threadIdx.x % kSide * V;
+  if (is_inside(row, col)) {
+    const Sum* own =
+        p.partial<Sum>(0, row) + int64_t(row) * p.pitch() + row / out.in * out.out + col;
+    const int64_t size = int64_t(p.rows()) * p.pitch();
+#pragma unroll 4
+    for (int slice = p.first_slices[k] + threadIdx.y; slice < end; slice += blockDim.y) {
+      const Sums term = Sums::load(own, slice * size);
+#pragma unroll
+      for (int i = 0; i < V; ++i) total.at[i] += term.at[i];
     }
   }
-  number_slices(low, true);
-  if (lane == 0) p.first_slices[0] = 0;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  total.store(ways, thread * V);
+  __syncthreads();
+  for (int i = thread; i < kSide * kWidth; i += blockDim.x * blockDim.y) {
+    const int place = out.out_stride == 1 ? i : i % kSide * kWidth + i / kSide;
+    const int row = first_row + place / kWidth, col = first_col + place % kWidth;
+    if (!is_inside(row, col)) continue;
+    Sum sum = 0;
+    for (int way = 0; way < blockDim.y; ++way) sum += ways[way * kSide * kWidth + place];
+    set_element(out, row / out.in * out.group_stride + out.index(k, row % out.in, col), sum);
+  }
 }
 
-template <class Sum>
-__global__ void sum_slices(GradientProblem p, Weights out) {
-  await_earlier_kernels();
-  const int k = blockIdx.y, end = p.first_slices[k + 1];
-  const int64_t index = thread_index();
-  if (index >= int64_t(out.groups) * out.in * out.out) return;
-  const int row = index / out.out, col = index % out.out, group = row / out.in;
-  const Sum* first = p.partial<Sum>(0, row) + int64_t(row) * p.pitch() + group * out.out + col;
-  const int64_t size = int64_t(p.feats.cols) * p.pitch();
-  Sum sum = 0;
-#pragma unroll 8
-  for (int slice = p.first_slices[k]; slice < end; ++slice) sum += first[slice * size];
-  set_element(out, group * out.group_stride + out.index(k, row % out.in, col), sum);
+template <class Sum, int V>
+void launch_sums(const GradientProblem& p, Weights out, Stream stream) {
+  const int ways = std::clamp(p.most_slices / out.offsets / 2, 1, kMostWays);
+  const dim3 grid(ceil_div(out.groups * out.in, kSide) * ceil_div(out.out, kSide * V), out.offsets);
+  const Launch blocks{grid, dim3(kSide * kSide, ways), stream,
+                      ways * kSide * kSide * V * sizeof(Sum)};
+  launch<sum_slices<Sum, V>>(blocks.early(), p, out);
 }
 
 GradientKernel kernel_for(DType dtype, Weights out, Settings settings) {
@@ -64,45 +69,26 @@ GradientKernel kernel_for(DType dtype, Weights out, Settings settings) {
   return with_mode(dtype, settings, [&](auto gemm) { return gemm.gradient(out.in, out.out); });
 }
 
-struct Work {
-  GradientKernel kernel;
-  Band band;
-  int tiles, slices;
-  int32_t* first_slices;
-  void* partials;
-
-  // Whole waves of blocks, and enough of them to share uneven offsets evenly.
-  Work(Arena& arena, Matrix feats, Matrix grad, Links links, Weights out, Settings settings)
-      : kernel(kernel_for(feats.dtype, out, settings)),
-        band(kernel.tile_in, kernel.tile_out, out, feats.cols, grad.cols),
-        tiles(band.down * band.tiles) {
-    const int64_t wanted = links.offsets + std::min(links.offsets, 32);
-    slices = int(ceil_div(wanted * tiles, kernel.blocks) * kernel.blocks / tiles);
-    first_slices = arena.take<int32_t>(links.offsets + 1);
-    const size_t sum_bytes = std::max(size_of(feats.dtype), 4);
-    partials = arena.take<std::byte>(sum_bytes * slices * feats.cols * band.columns);
-  }
-};
-
 }  // namespace
 
-void multiply_pairs(Matrix feats, Matrix grad, Links links, Bytes pairs, Weights out,
+void multiply_pairs(Matrix feats, Matrix more, Matrix grad, Links links, Bytes pairs, Weights out,
                     Context& context) {
-  const Work work(context, feats, grad, links, out, context.settings);
+  const GradientKernel kernel = kernel_for(feats.dtype, out, context.settings);
+  if (more.cols && !kernel.reads_more) feats = joined(feats, more, context), more = {};
+  const int in = feats.cols + more.cols;
+  const Band band(kernel.tile_in, kernel.tile_out, out, in, grad.cols);
+  // Whole waves of blocks, and enough of them to share uneven offsets evenly.
+  const int tiles = band.down * band.tiles;
+  const int slices = int(round_up(int64_t(2) * links.offsets * tiles, kernel.blocks) / tiles);
+  int32_t* first_slices = context.take<int32_t>(links.offsets + 1);
+  const size_t sum_bytes = std::max(size_of(feats.dtype), 4);
+  void* partials = context.take<std::byte>(sum_bytes * slices * in * band.columns);
   if (context.is_dry) return;
-  const Stream stream = context.stream;
-  const GradientProblem problem{
-      feats,        grad, work.band, parts_of<Pairs>(pairs, links), work.slices, work.first_slices,
-      work.partials};
-  launch<share_pairs>(Launch{1, 32, stream}.early(), problem);
-  work.kernel.launch(problem, dim3(work.tiles, work.slices), stream);
-  const Launch elements =
-      for_each(int64_t(out.groups) * out.in * out.out, stream, links.offsets).early();
-  if (feats.dtype == DType::kFloat64) {
-    launch<sum_slices<double>>(elements, problem, out);
-  } else {
-    launch<sum_slices<float>>(elements, problem, out);
-  }
+  const GradientProblem problem{feats,  grad,         more,    band, parts_of<Pairs>(pairs, links),
+                                slices, first_slices, partials};
+  kernel.launch(problem, dim3(tiles, slices), context.stream);
+  if (feats.dtype == DType::kFloat64) return launch_sums<double, 1>(problem, out, context.stream);
+  (out.out % 4 ? launch_sums<float, 1> : launch_sums<float, 4>)(problem, out, context.stream);
 }
 
 }  // namespace sparseconv

@@ -96,8 +96,8 @@ __global__ void __launch_bounds__(kThreads, 3) slice_fp32(const GradientProblem 
 #if __CUDA_ARCH__ >= 800
   __shared__ __align__(16) Planes planes[2];
   await_earlier_kernels();
-  if (blockIdx.y >= p.slices()) return;
-  const Slice slice = p.slice(blockIdx.y);
+  const Slice slice = p.slice();
+  if (!slice.parts) return;
   const int2 tile = p.corner(blockIdx.x);
   const int2 corner{int(threadIdx.x / 64 * 32), int(threadIdx.x / 32 % 2 * 32)};
   Gatherer feats(p.feats, tile.x, slice.inputs, slice.count);

@@ -36,24 +36,44 @@ struct Shape {
   };
 };
 
-// A thread copies one chunk of four rows, which share a swizzle. Channels past the last are left
-// as they are: they reach only sums that are not stored.
+// A thread's chunk in each of `Count` panels, of the matrices `first` and `more` side by side.
+// Channels past the last are left as they are: they reach only sums that are not stored.
 template <int Count>
-__device__ void copy_rows(Matrix from, int first_channel, int4 rows, Panel (&panels)[Count]) {
-  const int column = threadIdx.x % 8, channel = first_channel + 8 * column;
-  const uint32_t target = swizzled(panels, threadIdx.x / 64 * 32 + threadIdx.x / 8 % 8, column);
-  const int sources[] = {rows.x, rows.y, rows.z, rows.w};
+class Columns {
+ public:
+  __device__ Columns(Matrix first, Matrix more, int first_channel) {
 #pragma unroll
-  for (int panel = 0; panel < Count; ++panel) {
-    if (channel + panel * kPanel >= from.cols) break;
-    const auto* start = static_cast<const std::byte*>(from.data) + 2 * (channel + panel * kPanel);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      copy_chunk(target + panel * sizeof(Panel) + 8 * i * kRowBytes, start, sources[i],
-                 2 * from.cols);
+    for (int panel = 0; panel < Count; ++panel) {
+      const int channel = first_channel + panel * kPanel + threadIdx.x % 8 * 8;
+      const bool is_first = channel < first.cols;
+      starts_[panel] = static_cast<const std::byte*>(is_first ? first.data : more.data) +
+                       2 * (is_first ? channel : channel - first.cols);
+      pitches_[panel] = 2 * (is_first                           ? first.cols
+                             : channel < first.cols + more.cols ? more.cols
+                                                                : 0);
     }
   }
-}
+
+  // Of four rows, which share a swizzle.
+  __device__ void copy(int4 rows, Panel (&panels)[Count]) const {
+    const int row = threadIdx.x / 64 * 32 + threadIdx.x / 8 % 8;
+    const uint32_t target = swizzled(panels, row, threadIdx.x % 8);
+    const int sources[] = {rows.x, rows.y, rows.z, rows.w};
+#pragma unroll
+    for (int panel = 0; panel < Count; ++panel) {
+      if (!pitches_[panel]) break;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        copy_chunk(target + panel * sizeof(Panel) + 8 * i * kRowBytes, starts_[panel], sources[i],
+                   pitches_[panel]);
+      }
+    }
+  }
+
+ private:
+  const std::byte* starts_[Count];
+  int pitches_[Count];
+};
 
 template <class S>
 __device__ void gather(const GradientProblem& p, Slice slice, int2 corner,
@@ -64,6 +84,8 @@ __device__ void gather(const GradientProblem& p, Slice slice, int2 corner,
   const int32_t* list = lane < 16 ? slice.inputs : slice.outputs;
   int64_t pair = slice.part * Pairs::kStep + warp * 16 + lane % 16;
   Sources& sources = shared.sources[warp];
+  const Columns<S::kGroups> feats(p.feats, p.more, corner.x);
+  const Columns<S::kWidth / kPanel> grad(p.grad, {}, corner.y);
   typename S::Pipeline::Turn turn;
   for (int step = -kAhead; step < steps; ++step) {
     __syncwarp();
@@ -75,8 +97,8 @@ __device__ void gather(const GradientProblem& p, Slice slice, int2 corner,
     const auto* rows = reinterpret_cast<const int4*>(sources[step & kAhead]) + lane / 8;
     const int4 inputs = rows[0], outputs = rows[4];
     auto& stage = ring.await_empty(turn);
-    copy_rows(p.feats, corner.x, inputs, stage.feats);
-    copy_rows(p.grad, corner.y, outputs, stage.grad);
+    feats.copy(inputs, stage.feats);
+    grad.copy(outputs, stage.grad);
     ring.commit_copies(turn);
     turn.advance();
   }
@@ -119,7 +141,7 @@ __device__ void multiply(const GradientProblem& p, Slice slice, int2 corner,
 #pragma unroll
   for (int i = 0; i < S::kWidth / 4; ++i) {
     const int in = first_in + i % 2 * 8, out = corner.y + i / 2 * 8 + threadIdx.x % 4 * 2;
-    if (in >= p.feats.cols || out >= p.grad.cols) continue;
+    if (in >= p.rows() || out >= p.grad.cols) continue;
     float* place = partial + int64_t(in) * p.pitch() + out;
     *reinterpret_cast<float2*>(place) = {sums[0][2 * i], sums[0][2 * i + 1]};
   }
@@ -132,8 +154,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   shared.ring.initialise(kWarpgroup, 4 * S::kGroups);
   publish_barriers();
   await_earlier_kernels();
-  if (blockIdx.y >= p.slices()) return;
-  const Slice slice = p.slice(blockIdx.y);
+  const Slice slice = p.slice();
+  if (!slice.parts) return;
   const int2 corner = p.corner(blockIdx.x);
   if (const int group = warpgroup_index(); group == 0) {
     gather<S>(p, slice, corner, shared);
@@ -152,7 +174,7 @@ GradientKernel kernel() {
       launch<slice_sm90<cutlass::bfloat16_t, S>>(blocks, p);
     }
   };
-  return {start, kPanel * S::kGroups, S::kWidth, 132 * S::kBlocks};
+  return {start, kPanel * S::kGroups, S::kWidth, 132 * S::kBlocks, true};
 }
 
 }  // namespace

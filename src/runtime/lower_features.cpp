@@ -137,17 +137,17 @@ void lower_convolve(Builder& builder, const Step& step) {
 }
 
 void lower_weight_gradient(Builder& builder, const Step& step) {
-  const auto in = exactly<3>(step.inputs);  // the map, the features and the gradient
+  const auto in = exactly<4>(step.inputs);  // the map, the features in two parts, and the gradient
   const auto out_of = [in, &step, types = &builder.plan.program.types](const Frame& f) {
-    const auto size = [&](int i) { return int(types->at(in[i]).size); };
-    return weights_of(step, f.floats(step.outputs[0]), size(0), size(1), size(2));
+    const auto size = [&](int i) { return in[i] == kAbsent ? 0 : int(types->at(in[i]).size); };
+    return weights_of(step, f.floats(step.outputs[0]), size(0), size(1) + size(2), size(3));
   };
   const View view = view_for_gradient(out_of(Frame(builder.plan)));
   const int viewed = builder.view(in[0], view);
   builder.add(kMain, [=](Frame& f, Context& context) {
     Map map{f.links(in[0])};
     map[view] = f.bytes(viewed);
-    weight_gradient(f.matrix(in[1]), f.matrix(in[2]), map, out_of(f), context);
+    weight_gradient(f.matrix(in[1]), f.matrix(in[2]), f.matrix(in[3]), map, out_of(f), context);
   });
 }
 

@@ -6,7 +6,7 @@ Plan::Plan(Program given, std::vector<int> rows, Settings settings, Stream strea
     : program(std::move(given)), capacities(std::move(rows)), settings(settings) {
   if (capacities.size() != program.types.size())
     throw std::invalid_argument("a plan needs a capacity for each value");
-  if (!kOnHost && program.stages.size() == 1) read_joined(program.stages[0]);
+  if (!kOnHost) read_joined(program);
   lower(*this, stream);
   place_buffers(*this);
   order_lanes(*this);

@@ -62,7 +62,7 @@ struct Plan {
   size_t arena_bytes = 0, constant_bytes = 0;
 };
 
-void read_joined(Stage& stage);
+void read_joined(Program& program);
 void lower(Plan& plan, Stream stream);
 void place_buffers(Plan& plan);
 void order_lanes(Plan& plan);
