@@ -45,12 +45,21 @@ def has_global_hooks() -> bool:
     return bool(module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks)
 
 
-_EDITED = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
+def has_any_global_hooks() -> bool:
+    backward = module_globals._global_backward_hooks or module_globals._global_backward_pre_hooks
+    return bool(backward) or has_global_hooks()
+
+
+_EDITED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_EDITED |= {"_backward_hooks", "_backward_pre_hooks"}
 
 
 def snapshot(state: dict[str, Any]) -> dict[str, Any]:
     """It equals a module's ``__dict__`` until something changes that a forward pass could read."""
-    return {name: each.copy() if name in _EDITED else each for name, each in state.items()}
+    return {
+        name: each.copy() if name in _EDITED or type(each) is list else each
+        for name, each in state.items()
+    }
 
 
 @contextmanager

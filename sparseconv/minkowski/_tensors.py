@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -130,8 +131,14 @@ class SparseTensor(Tensor):
                 vars(self).pop(derived, None)
         vars(self).update(coordinate_map_key=found.key, _manager=manager)
 
-    def _plain(self) -> native.SparseTensor:
-        return self._x
+    def _outline(self, numbers: Mapping[Any, int]) -> Any:
+        return self._x._outline(numbers)
+
+    def _place(self) -> Hashable:
+        return self._x._grid, self.coordinate_map_key._name, id(self._manager)
+
+    def _operand(self) -> Operand:
+        return self._x._operand()
 
     def _holding(self, feats: Operand) -> SparseTensor:
         """`_with`, for features that are known to fit."""

@@ -103,9 +103,12 @@ class Runner:
                 self._expected[start] = schedule[0]  # type: ignore[assignment]
         for piece in schedule:
             if isinstance(piece, Piece):
-                _commit(updates, _interpret(piece, values))
+                found = _interpret(piece, values)
             else:
-                self._execute(piece, values, updates, started)
+                found = self._execute(piece, values, started)
+            if found:
+                with torch_internals.without_dispatch_modes():  # which would see each `.data`
+                    _commit(updates, found)
 
     def _prepared(
         self, piece: Piece, values: Sequence[Any], device: torch.device, is_first: bool
@@ -123,9 +126,8 @@ class Runner:
         settings = backend.settings(torch.float32)
         return Compiled(piece, values, backend, settings, self._is_frozen, self._max_voxels)
 
-    def _execute(
-        self, compiled: Compiled, values: list[Any], updates: Sequence[Update], started: list[Run]
-    ) -> None:
+    def _execute(self, compiled: Compiled, values: list[Any], started: list[Run]) -> dict[int, Any]:
+        """Returns the statistics of the batch norms that had any."""
         run = started.pop() if started else Run(compiled, self._arenas, values)
         while not run.fits():
             outgrown = run.plan
@@ -138,7 +140,7 @@ class Runner:
         if found and min(run.rows.values()) < 2:
             grids = {n: compiled.types[v].grid for v, n in entries.items() if n in found}
             found = {number: each for number, each in found.items() if run.rows[grids[number]] > 1}
-        _commit(updates, found)
+        return found
 
 
 def _twin_rounds_otherwise(step: Step) -> bool:

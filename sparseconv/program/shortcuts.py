@@ -5,6 +5,7 @@ The way through ``__torch_function__`` gives the same record, and takes twice as
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,14 +16,24 @@ from sparseconv.backends.torch_internals import call_usually, hooked
 from sparseconv.program import replay
 from sparseconv.program.pending import Pending, Proxy
 
+_LEAST_MODULES = 5
+
 
 def of(model: nn.Module, is_frozen: bool) -> list[tuple[dict[str, Any], Callable[..., Any]]]:
     """For `torch_internals.calling`. Our own layers do not call those of torch's that they hold."""
     others = (each for each in model.modules() if not each.__module__.startswith("sparseconv."))
     known = {each for other in others for each in other.children() if type(each) in _RECORDS}
     calls: list[Any] = [(vars(x), partial(_call, x, type(x), _RECORDS[type(x)])) for x in known]
-    parts = set(replay.parts_of(model)) if is_frozen else ()
-    return calls + [(vars(part), replay.Replayed(part, part is model)) for part in parts]
+    parts = [part for part in model.modules() if _has_layers(part)]
+    return calls + [(vars(x), replay.Replayed(x, is_frozen and x is model)) for x in parts]
+
+
+def _has_layers(module: nn.Module) -> bool:
+    """Whether it calls enough of them to be worth replaying."""
+    is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return (
+        is_called and len([*itertools.islice(module.modules(), _LEAST_MODULES)]) == _LEAST_MODULES
+    )
 
 
 def _call(module: Any, kind: type, record: Any, /, *args: Any, **kwargs: Any) -> Any:

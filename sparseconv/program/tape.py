@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextvars
 import math
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -51,6 +51,22 @@ def _root_array(root: tuple[int, ...], device: torch.device, stream: Any) -> Ten
     return torch.tensor(root, dtype=torch.int64, device=device).view(torch.int32)
 
 
+class Mark(NamedTuple):
+    """How far a tape has come."""
+
+    entries: int
+    updates: int
+    counters: int
+
+
+class Notes(NamedTuple):
+    """What a tape has to do to running statistics, beside its entries."""
+
+    updates: list[Update]
+    counters: list[Tensor]
+    guarded: set[int]
+
+
 class Tape:
     """The steps that one call of a model has recorded and not yet run.
 
@@ -63,6 +79,8 @@ class Tape:
         self.is_cuda = self.device.type == "cuda"
         self._gpu = self.device.index if self.is_cuda else None
         self.is_paused = self._is_first = True
+        self._is_tentative = False
+        self.lesson: Any = None  # while a part of the model is being watched, to be replayed
         self.dispatched = 0  # how many of torch's operators have run meanwhile
         self._clear()
 
@@ -109,10 +127,54 @@ class Tape:
 
     def is_steady(self) -> bool:
         """Whether nothing but its input and its settings decides what a layer of ours records."""
-        if not self._weights.settled or self._has_gradients or self.guarded:
-            return False
         has_moved = self.is_cuda and internals.allows_tf32() is not self._tf32
-        return not (has_moved or internals.has_global_hooks())
+        return not (has_moved or internals.has_any_global_hooks())
+
+    # Replaying
+
+    def mark(self) -> Mark:
+        return Mark(len(self._entries), len(self._updates), len(self._counters))
+
+    def notes_since(self, mark: Mark) -> Notes:
+        return Notes(
+            self._updates[mark.updates :], self._counters[mark.counters :], {*self.guarded}
+        )
+
+    def adopt(self, mark: Mark, notes: Notes) -> None:
+        """In place of those that were made since ``mark``."""
+        self._updates[mark.updates :], self._counters[mark.counters :] = notes[:2]
+        self.guarded |= notes.guarded
+
+    def pending(self, number: int) -> Pending:
+        """The features of an entry that was copied from an earlier record."""
+        _, _, _, _, dtype, channels, sites, needs_gradient = self._entries[number]
+        feats = Pending(self, self._values[sites], dtype, channels)
+        feats.number, feats.requires_grad = number, needs_gradient
+        self._pending.append(weakref.ref(feats))
+        return feats
+
+    def attempt(self, work: Callable[[Mark], Any]) -> Any:
+        """What ``work`` records is taken back if it returns None, raises or needs any value."""
+        mark, opening, guarded, pending = (
+            self.mark(),
+            self._opening,
+            {*self.guarded},
+            len(self._pending),
+        )
+        was_tentative, self._is_tentative, out = self._is_tentative, True, None
+        try:
+            with suppress(Exception):  # the plain call that follows raises any error of the model's
+                out = work(mark)
+        finally:
+            self._is_tentative = was_tentative
+            if out is None:
+                del self._entries[mark.entries :], self._pending[pending:]
+                self.adopt(mark, Notes([], [], set()))
+                self._values = {n: each for n, each in self._values.items() if n < mark.entries}
+                self._numbers = {key: n for key, n in self._numbers.items() if n < mark.entries}
+                self._opening, self.guarded = opening, guarded
+                self._started = self._started if opening else []
+        return out
 
     # Values
 
@@ -235,17 +297,6 @@ class Tape:
         self._opening = len(self._entries)
         if self._gpu is not None:
             self._undisturbed(self._start)
-
-    def extend(self, entries: list[Entry], first_step: int, result: int, grid: Grid) -> Pending:
-        """Add entries that were recorded at this place before, with no gradients."""
-        self._entries += entries[: first_step + 1]
-        if not self._opening:
-            self._open()
-        self._entries += entries[first_step + 1 :]
-        feats = Pending(self, grid, *self._entries[result][4:6])
-        feats.number, feats.requires_grad = result, False
-        self._pending.append(weakref.ref(feats))
-        return feats
 
     def _like(
         self,
@@ -438,6 +489,8 @@ class Tape:
     def flush(self) -> None:
         """Compute all features that are still referred to, and update the running statistics."""
         if self._opening and not self.is_paused:
+            if self._is_tentative:
+                raise RuntimeError("a record that may be taken back cannot run")
             try:
                 self._undisturbed(self._run)
             finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,12 +31,21 @@ class HasFeatures:
 
     features: Tensor
 
-    def _plain(self) -> SparseTensor | None:
-        """Our own tensor, if layers that keep the sites read and change nothing else.
+    # What it takes to replay a part of a model on such a tensor.
 
-        ``_holding(feats)`` then gives what such a layer would return.
+    def _outline(self, numbers: Mapping[Any, int]) -> Any:
+        """All besides its features that decides what layers do, or None if that is not known.
+
+        ``numbers`` has those of the grids in the record, by their stores.
         """
         return None
+
+    def _place(self) -> Hashable:
+        """Tensors at the same place differ only in their features."""
+        raise NotImplementedError
+
+    def _operand(self) -> Operand:
+        raise NotImplementedError
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -83,8 +92,11 @@ class SparseTensor(_Fields):
         if not torch.is_grad_enabled() and checkpointing.is_reentrant():
             self._is_checkpointed = True
 
-    def _plain(self) -> SparseTensor:
-        return self
+    def _outline(self, numbers: Mapping[Any, int]) -> Any:
+        return self._grid._stride, self._grid._shape is None
+
+    def _place(self) -> Hashable:
+        return self._grid
 
     def _holding(self, feats: Operand) -> SparseTensor:
         return on_grid(feats, self._grid)

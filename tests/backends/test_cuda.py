@@ -2,6 +2,7 @@
 
 import copy
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -61,6 +62,20 @@ def test_random_shapes_and_groups(gpu, precision, seed):
         size, stride = rng.choice([(1, 1), (2, 2), (3, 1), (3, 1), (3, 2), ((1, 5, 7), 1)])
         x = cloud(rows, a, gpu, extent=round((rng.choice([1, 9]) * rows) ** (1 / 3)) + 1)
         assert_exact(sc.nn.Conv3d(a, b, size, stride, groups=groups), x, precision)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_going_by_halves_of_the_offsets_changes_no_bit(gpu, dtype):
+    """On Hopper, wide layers do so in a plan with room for many rows."""
+    widths = 256, 512, 256, 256, 256, 256, 256
+    net = torch.nn.Sequential(*(sc.nn.Conv3d(a, b, 3) for a, b in pairwise(widths))).to(gpu, dtype)
+    x = cloud(3000, 256, gpu, dtype, extent=20)
+    found = []
+    for most in (None, 50_000):
+        out = sc.optimize_for_training(net, max_voxels=most)(y := leaf(x)).features
+        found.append([out, *torch.autograd.grad(out, y.features, torch.ones_like(out))])
+    assert all(map(torch.equal, *found))
+    assert torch.equal(found[1][0], net(x).features)
 
 
 def errors_in_fp32(layer, x):

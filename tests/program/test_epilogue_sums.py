@@ -20,12 +20,13 @@ class Net(nn.Module):
         self.stem, self.inner = unit(8, width, 5), unit(width, width, 3, groups=groups)
         self.outer, self.linear = unit(width, width, 3), unit(width, width, 1, activation=False)
         self.down, self.up = unit(width, 64, 2, 2), sc.nn.ConvTranspose3d(64, 32, 2, 2)
-        self.tail = sc.nn.Sequential(nn.BatchNorm1d(32), sc.nn.Conv3d(32, 8, 3))
+        self.tail = sc.nn.Sequential(nn.BatchNorm1d(32))
+        self.head = sc.nn.Conv3d(32 + width, 8, 3)
 
     def forward(self, x):
         x = self.stem(x)
         x = self.linear(self.outer(self.inner(x), residual=x))
-        return self.tail(self.up(self.down(x)))
+        return self.head(sc.cat([self.tail(self.up(self.down(x))), x]))
 
 
 def step(run, net, x, dtype):

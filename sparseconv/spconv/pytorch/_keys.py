@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +96,11 @@ class IndiceData:
     def indice_pair_num(self) -> Tensor:
         """int32 [K]: the pairs of each tap."""
         return (self.indice_pairs[0] >= 0).sum(1, dtype=torch.int32)
+
+    def _outline(self, numbers: Mapping[Any, int], shape: list[int]) -> Any:
+        """What a layer that reuses it on a tensor of that ``shape`` goes by."""
+        ends = [(numbers.get(end.grid._store), end.repeats) for end in (self._source, self._target)]
+        return self._form, ends, self.out_spatial_shape == shape
 
     def _row_pairs(self) -> Tensor:
         kmap = self._form.geometry.kernel_map(self._source.sites, self._target.sites)

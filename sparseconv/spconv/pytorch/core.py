@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -187,6 +188,26 @@ class SparseConvTensor(_Fields):
         origin, stride = (0,) * len(shape), level.grid.stride
         layout = DenseLayout(samples, shape, origin, stride, not channels_first)
         return scatter.to_dense(feats, level.sites, layout)
+
+    def _outline(self, numbers: Mapping[Any, int]) -> Any:
+        """The first layer on plain features looks at the indices, and a replay calls that one."""
+        feats, level = self._operand(), self._level
+        if isinstance(feats, Deferred):
+            is_located = self._indices is None and level.is_unedited()
+            if not is_located or level.grid._store is not feats.grid._store:  # type: ignore[attr-defined]
+                return None
+        records = self.indice_dict.items()
+        return len(self._shape), [
+            (key, each._outline(numbers, self._shape)) for key, each in records
+        ]
+
+    def _place(self) -> Hashable:
+        indices = self._level.indices if self._indices is None else self._indices
+        sites = self._level if indices is None else id(indices)
+        return sites, tuple(self._shape), tuple(self.indice_dict.items())
+
+    def _operand(self) -> Operand:
+        return self._values._operand()
 
     def _with(self, values: SparseTensor) -> SparseConvTensor:
         out = object.__new__(SparseConvTensor)
