@@ -63,4 +63,4 @@ class Assumptions:
 
     def _forms_now(self) -> Any:
         questions = Tensor.data_ptr, Tensor.size, Tensor.is_contiguous, _requires_grad
-        return [[*map(ask, self._tensors)] for ask in questions]  # type: ignore[arg-type]
+        return [[*map(ask, self._tensors)] for ask in questions]

@@ -115,10 +115,7 @@ class _Optimised(nn.Module):
             tape = Tape(self._runner, self._weights, vars(self)["_dtype"])
             recording = guards.recording_on(tape, self._weights.storages, self._runner.thaw)
             with recording, calling(self._shortcuts):
-                out = self._model(*args, **kwargs)
-            if self._is_frozen:
-                self._weights.settle()
-            return out
+                return self._model(*args, **kwargs)
 
 
 class ForTraining(_Optimised):

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +13,10 @@ from torch import Tensor, is_grad_enabled
 
 from sparseconv.backends import torch_internals as internals
 from sparseconv.backends._options import chosen
-from sparseconv.backends.checks import FLOATS
 from sparseconv.backends.contract import DenseLayout, Norm, Tracking
 from sparseconv.backends.torch_internals import (
     count_dispatch_modes,
     is_transforming,
-    norm_vectors,
     raw_stream,
     saved_tensor_hooks,
 )
@@ -28,27 +24,18 @@ from sparseconv.functional import normalisation
 from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.layer import Geometry
-from sparseconv.geometry.rules import Reach, Rule
-from sparseconv.geometry.shape import Shape
 from sparseconv.geometry.window import Window
 from sparseconv.program import operations as ops
 from sparseconv.program.compiled import Run
 from sparseconv.program.pending import Pending, Proxy
-from sparseconv.program.pieces import Entry
-from sparseconv.program.program import ABSENT, Kind
+from sparseconv.program.program import ABSENT
+from sparseconv.program.record import Record
 from sparseconv.program.runner import Runner, Update
 from sparseconv.program.weights import PLAIN, Weights
 
-_GRID, _MAP, _FEATURES, _ARRAY = Kind
 _NO_NORM = (ABSENT,) * 4
 _ROW_BY_ROW = [Geometry(Window.box((1,) * dims, (1,) * dims), (1,) * dims) for dims in range(8)]
 _MOST_DENSE = 2**28  # elements. A program keeps its result in its arena, and gives out a copy.
-
-
-@lru_cache(maxsize=256)
-def _root_array(root: tuple[int, ...], device: torch.device, stream: Any) -> Tensor:
-    """Each ``stream`` has its own, so that none is freed while another still reads it."""
-    return torch.tensor(root, dtype=torch.int64, device=device).view(torch.int32)
 
 
 class Mark(NamedTuple):
@@ -67,27 +54,25 @@ class Notes(NamedTuple):
     guarded: set[int]
 
 
-class Tape:
+class Tape(Record):
     """The steps that one call of a model has recorded and not yet run.
 
     Each method that records returns None where it cannot, and the operation then runs at once.
     """
 
     def __init__(self, runner: Runner, weights: Weights, dtype: torch.dtype | None) -> None:
-        self._runner, self._weights, self.dtype = runner, weights, dtype
-        self.device = weights.device
-        self.is_cuda = self.device.type == "cuda"
+        super().__init__(weights)
+        self._runner, self.dtype = runner, dtype
         self._gpu = self.device.index if self.is_cuda else None
         self.is_paused = self._is_first = True
         self._is_tentative = False
         self.lesson: Any = None  # while a part of the model is being watched, to be replayed
         self.dispatched = 0  # how many of torch's operators have run meanwhile
-        self._clear()
 
     def begin(self, keys: Any) -> None:
         """Steps will run in the state that the thread has now, and with the dispatch ``keys``."""
         self._modes, self._options = count_dispatch_modes(), chosen()
-        self._stream: Any = raw_stream(self._gpu) if self.is_cuda else None
+        self._stream = raw_stream(self._gpu) if self.is_cuda else None
         self._has_gradients = is_grad_enabled()
         self._tf32 = self._gpu is not None and internals.allows_tf32()
         self._keys, self._context = keys, contextvars.copy_context()
@@ -95,15 +80,10 @@ class Tape:
         self.is_paused = False
 
     def _clear(self) -> None:
-        self._entries: list[Entry] = self._weights.entries.copy()
-        self._values: dict[int, Any] = {}  # the grids and input tensors, by their entries
-        self._numbers: dict[Any, int] = {}  # of grids, maps and input tensors
-        self._pending: list[weakref.ref[Pending]] = []
+        super()._clear()
         self._updates: list[Update] = []
         self._counters: list[Tensor] = []  # of batches, each to be counted up
-        self._opening = 0  # the number of entries up to the first step
         self._started: list[Run] = []
-        self.read: set[int] = set()  # the storage of every input but resident weights
         self.guarded: set[int] = set()  # that of statistics to update, which nothing may touch
 
     def is_open(self) -> bool:
@@ -145,14 +125,6 @@ class Tape:
         self._updates[mark.updates :], self._counters[mark.counters :] = notes[:2]
         self.guarded |= notes.guarded
 
-    def pending(self, number: int) -> Pending:
-        """The features of an entry that was copied from an earlier record."""
-        _, _, _, _, dtype, channels, sites, needs_gradient = self._entries[number]
-        feats = Pending(self, self._values[sites], dtype, channels)
-        feats.number, feats.requires_grad = number, needs_gradient
-        self._pending.append(weakref.ref(feats))
-        return feats
-
     def attempt(self, work: Callable[[Mark], Any]) -> Any:
         """What ``work`` records is taken back if it returns None, raises or needs any value."""
         mark, opening, guarded, pending = (
@@ -175,158 +147,6 @@ class Tape:
                 self._opening, self.guarded = opening, guarded
                 self._started = self._started if opening else []
         return out
-
-    # Values
-
-    def _add(self, entry: Entry, value: Any = None) -> int:
-        number = len(self._entries)
-        self._entries.append(entry)
-        self._values[number] = value
-        return number
-
-    def _grid(self, grid: Grid) -> int:
-        store = grid._store
-        number = self._numbers.get(store)
-        if number is None:
-            if store.sites is not None:
-                store.check_unwritten(store.sites)
-            made: tuple[Any, ...] = None, None, ()
-            if grid._origin is not None:
-                made = self._derivation(*grid._origin, grid._stride)
-            entry: Any = *made, _GRID, torch.int32, len(grid._stride) + 1, ABSENT, False
-            number = self._numbers[store] = self._add(entry, grid)
-            if grid._shape is not None:  # a program can start early only on inputs known by then
-                self._root(grid._shape)
-        return number
-
-    def _derivation(self, source: Grid, rule: Rule, stride: tuple[int, ...]) -> tuple[Any, ...]:
-        inputs: tuple[int, ...] = (self._grid(source),)
-        if isinstance(rule, Reach):
-            inputs += (ABSENT if rule.bounds is None else self._root(rule.bounds),)
-            if rule.bounds is not None:
-                rule = rule._replace(bounds=Shape((), (), rule.bounds.resizes))
-        return ops.Derive, (rule, stride), inputs
-
-    def _root(self, shape: Shape) -> int:
-        key = Shape, shape.root
-        number = self._numbers.get(key)
-        if number is None:
-            array = _root_array(shape.root, self.device, self._stream)
-            entry = None, None, (), _ARRAY, array.dtype, len(array), ABSENT, False
-            number = self._numbers[key] = self._add(entry, array)
-        return number
-
-    def _map(self, window: Window, inputs: Grid, outputs: Grid, transposed: bool) -> int:
-        key = window, inputs._store, outputs._store, transposed
-        number = self._numbers.get(key)
-        if number is None:
-            grids = self._grid(inputs), self._grid(outputs)
-            symmetric = grids[0] == grids[1] and window.symmetric
-            made: tuple[Any, ...] = ops.Map, (window, inputs._stride, symmetric), grids
-            if transposed:
-                made = ops.Transpose, (symmetric,), (self._map(window, outputs, inputs, False),)
-            entry: Any = *made, _MAP, torch.int32, window.volume, grids[1], False
-            number = self._numbers[key] = self._add(entry)
-        return number
-
-    def _arrays(self, *tensors: Tensor | None) -> list[int] | None:
-        """None unless they are plain tensors."""
-        if (settled := self._weights.settled) and not self._has_gradients:
-            known: list[Any] = [*map(settled.get, map(id, tensors))]
-            if None not in known:
-                return known
-        numbers, places, has_gradients = [], self._weights.places, self._has_gradients
-        for tensor in tensors:
-            if tensor is None:
-                numbers.append(ABSENT)
-                continue
-            place = places.get(id(tensor))
-            if place and place[1] == tensor.data_ptr() and tensor.is_contiguous():
-                numbers.append(place[0] + 1 if has_gradients and tensor.requires_grad else place[0])
-                continue
-            if type(tensor) not in PLAIN:
-                return None
-            if id(tensor) not in self._numbers:
-                self.read.add(internals.storage_of(tensor))
-                needs_gradient = has_gradients and tensor.requires_grad
-                entry = None, None, (), _ARRAY, tensor.dtype, tensor.numel(), ABSENT, needs_gradient
-                self._numbers[id(tensor)] = self._add(entry, tensor)
-            numbers.append(self._numbers[id(tensor)])
-        return numbers
-
-    def _features(self, feats: Operand, grid: Grid) -> int:
-        if type(feats) is Pending:
-            if feats.tensor is None:
-                return feats.number
-            feats = feats.tensor
-        key = id(feats), grid._store
-        number = self._numbers.get(key)
-        if number is None:
-            self.read.add(internals.storage_of(feats))
-            needs_gradient = self._has_gradients and feats.requires_grad
-            fields = _FEATURES, feats.dtype, feats.shape[1], self._grid(grid), needs_gradient
-            number = self._numbers[key] = self._add((None, None, (), *fields), feats)
-        return number
-
-    def _step(
-        self,
-        kind: type[ops.Operation],
-        arguments: tuple[Any, ...],
-        inputs: tuple[int, ...],
-        dtype: torch.dtype,
-        channels: int,
-        grid: Grid,
-        into: Pending | None = None,
-    ) -> Pending:
-        """``into`` is the operand that an operation in place overwrites."""
-        entries, needs_gradient = self._entries, False
-        if self._has_gradients:
-            needs_gradient = True in [entries[value][-1] for value in inputs if value != ABSENT]
-        sites = self._numbers.get(grid._store) or self._grid(grid)
-        number = len(entries)
-        entries.append((kind, arguments, inputs, _FEATURES, dtype, channels, sites, needs_gradient))
-        if into is None:
-            into = Pending(self, grid, dtype, channels)
-            self._pending.append(weakref.ref(into))
-        into.number, into.requires_grad = number, needs_gradient
-        if not self._opening:
-            self._open()
-        return into
-
-    def _open(self) -> None:
-        self._opening = len(self._entries)
-        if self._gpu is not None:
-            self._undisturbed(self._start)
-
-    def _like(
-        self,
-        feats: Pending,
-        kind: type[ops.Operation],
-        arguments: tuple[Any, ...],
-        others: tuple[int, ...],
-        in_place: bool,
-    ) -> Pending:
-        """A quicker `_step`, that reads ``feats`` first and whose result has their form."""
-        entries, needs_gradient = self._entries, feats.requires_grad and self._has_gradients
-        if self._has_gradients and not needs_gradient:
-            needs_gradient = True in [entries[value][-1] for value in others if value != ABSENT]
-        _, _, _, _, dtype, channels, sites, _ = entries[number := feats.number]
-        if not in_place:
-            feats = Pending(self, feats.grid, dtype, channels)
-            self._pending.append(weakref.ref(feats))
-        feats.number, feats.requires_grad = len(entries), needs_gradient
-        inputs = number, *others
-        entries.append((kind, arguments, inputs, _FEATURES, dtype, channels, sites, needs_gradient))
-        return feats
-
-    def _takes(self, feats: Operand) -> bool:
-        """Whether these are a plain tensor, or this tape's own features."""
-        if type(feats) is Pending:
-            if feats.tape is self or feats.tensor is not None:
-                return True
-            feats = feats.computed()
-        is_plain = type(feats) in PLAIN and feats.device == self.device
-        return is_plain and feats.dtype in FLOATS and feats.shape[1] > 0
 
     # Operations
 
@@ -395,11 +215,6 @@ class Tape:
         self, feats: Pending, bn: Any, in_place: bool = False, counts_any_batch: bool = False
     ) -> Pending | None:
         """What a layer that `is_plain` would do. Unlike ours, torch's ``counts_any_batch``."""
-        key = None
-        if self._weights.settled and not (bn.training or self._has_gradients or self.guarded):
-            key = feats.dtype, feats.shape, *map(id, norm_vectors(bn))
-            if (arrays := self._weights.norms.get(key)) is not None:
-                return self._like(feats, ops.Normalise, (bn.eps,), arrays, in_place)
         try:
             norm, tracking = normalisation.state_of(bn, feats, feats.shape[1])
         except (TypeError, ValueError):  # the layer raises its own
@@ -414,8 +229,6 @@ class Tape:
         if counter is not None:
             self._counters.append(counter)
             self.guarded.add(internals.storage_of(counter))
-        if key and tracking is None and all(each in self._weights.settled for each in key[2:]):
-            self._weights.norms[key] = self._entries[-1][2][1:]
         return out
 
     def normalise(
@@ -482,6 +295,11 @@ class Tape:
 
     # Running
 
+    def _open(self) -> None:
+        super()._open()
+        if self._gpu is not None:
+            self._undisturbed(self._start)
+
     def compute(self) -> None:
         """Something needs the values of pending features."""
         self.flush()
@@ -512,14 +330,6 @@ class Tape:
             internals.add_each(self._counters, 1)
         for each in alive:
             each.resolve(values[each.number])
-
-    def _all_values(self) -> list[Any]:
-        """For each entry, its grid or its input tensor, or None."""
-        values: list[Any] = self._weights.values.copy()
-        values += [None] * (max(len(self._entries), *self._values) + 1 - len(values))
-        for number, value in self._values.items():
-            values[number] = value
-        return values
 
     def _undisturbed(self, work: Any) -> None:
         """Do ``work`` as if nothing had happened to the thread since `begin`."""

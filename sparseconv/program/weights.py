@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,22 +35,9 @@ class Weights:
         ]
         # By id: the number of the first entry, and the address.
         self.places = {id(each): (2 * i, each.data_ptr()) for i, each in enumerate(held)}
-        # Their numbers by id, once `settle` has found that a layer need not look at addresses.
-        self.settled: dict[int, int] = {}
-        # Once they are settled: those of a norm's four vectors, by the ids and the features' form.
-        self.norms: dict[tuple[Any, ...], tuple[int, ...]] = {}
         self.storages = set(map(torch_internals.storage_of, held))
         self._first = _first_of(model)
         self.device: torch.device = self._first[1]
-
-    def settle(self) -> None:
-        """After a call of a model that nobody else can reach, if that moved no weight."""
-        if not self.settled and all(
-            self.places[id(each)][1] == each.data_ptr() and each.is_contiguous()
-            for each in self.values
-        ):
-            self.settled = {key: number for key, (number, _) in self.places.items()}
-            self.settled[id(None)] = ABSENT
 
     def are_of(self, model: nn.Module) -> bool:
         """False after ``model`` was moved, converted or sharded as a whole."""

@@ -154,7 +154,7 @@ class _Reader:
         if isinstance(owner, ModuleType):
             return self._assumptions.look_up(vars(owner), name)
         is_foreign = isinstance(owner, nn.Module) and id(owner) not in self._own
-        is_object = type(owner).__getattribute__ is object.__getattribute__
+        is_object = getattr_static(owner, "__getattribute__") is vars(object)["__getattribute__"]
         if (
             is_foreign
             or not is_object
