@@ -30,11 +30,6 @@ __device__ inline void copy_vector(uint32_t target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-// The same by way of the L1 cache, for what a multiprocessor's other blocks read too.
-__device__ inline void copy_common_vector(uint32_t target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
-}
-
 // Copies a row number if it is `present`, and otherwise writes -1.
 __device__ inline void copy_index(int32_t* target, const int32_t* source, bool present) {
   if (present) {

@@ -10,8 +10,8 @@ namespace {
 constexpr double kCostliestTile = 1.6;
 // Jobs with part of a tile's rows and part of its channels wait so much longer on the L2 cache.
 constexpr double kSmallJobs = 1.25;
-// With fewer, a second launch costs more than going by halves saves.
-constexpr int kLeastJobsOfHalves = 256;
+// With fewer, going by halves costs more than it saves. At 256 channels it is a twentieth slower.
+constexpr int kLeastInputsOfHalves = 512, kLeastJobsOfHalves = 512;
 
 // The quickest of `shapes`. The packed weights depend on it, and results do not.
 JobShape quickest(std::vector<JobShape> shapes, const Convolution& c, Product product,
@@ -94,16 +94,16 @@ void run(const Convolution& c, Product product, Packing packing, Context& contex
 
 }  // namespace
 
-// It saves a quarter of the products on lidar and a tenth indoors, for the sums' way through
+// It saves a quarter of the products on lidar and a seventh indoors, but the sums go through
 // memory. No bit changes: the offsets keep their order, and each fills whole MMAs.
 bool goes_by_halves(const Convolution& c, Settings settings) {
   const Weights& weight = c.weight;
   const int64_t jobs = c.map.links.rows.capacity / kTileRows * int64_t(weight.out / kWidthOfHalves);
-  const char* tuning = getenv("SC_HALVES");  // TUNING
-  return settings.target == 90 && size_of(c.feats.dtype) == 2 && weight.groups == 1 &&
-         weight.offsets > 16 && weight.offsets <= kMaxSortedOffsets && weight.in % 16 == 0 &&
-         weight.in >= kWidthOfHalves && weight.out % kWidthOfHalves == 0 &&
-         jobs >= (tuning ? atoi(tuning) : kLeastJobsOfHalves);
+  const bool can = settings.target == 90 && size_of(c.feats.dtype) == 2 && weight.groups == 1 &&
+                   weight.offsets <= kMaxSortedOffsets && weight.in % 16 == 0 &&
+                   weight.out % kWidthOfHalves == 0;
+  return can && weight.offsets > 16 && weight.in >= kLeastInputsOfHalves &&
+         jobs >= kLeastJobsOfHalves;
 }
 
 void implicit_gemm(const Convolution& c, Packing packing, Context& context) {

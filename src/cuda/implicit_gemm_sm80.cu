@@ -31,11 +31,12 @@ struct Shape {
   static constexpr int kThreads = 32 * kWarps, kStages = Stages, kBlocks = Blocks;
   static constexpr int kVectors = vectors_of_chunk(kProduct, Width);
   static constexpr int kGathered = kSlabs / kWarps;  // slabs for each warp
+  static constexpr bool kSharesRows = Across > 1;    // or else a warp multiplies those
 
-  // A stage's features, its weights, and for each slab the lanes that copied a neighbour.
+  // A stage's features, its weights, and if warps share rows, the `Present` of each slab.
   static constexpr int kWeightsAt = kTileRows * kStageChunks * kChunkBytes;
   static constexpr int kLanesAt = kWeightsAt + kStageChunks * kVectors * kChunkBytes;
-  static constexpr int kStageBytes = round_up(kLanesAt + kSlabs * 4, 128);
+  static constexpr int kStageBytes = round_up(kLanesAt + kSharesRows * kSlabs * 4, 128);
 
   // The swizzle spreads accesses over the banks.
   __device__ static constexpr int chunk_at(int row, int index) {
@@ -46,10 +47,19 @@ struct Shape {
   }
 };
 
+// For each of a warp's two slabs, the lanes that copied a neighbour.
+struct Present {
+  unsigned lanes[2];
+};
+
 // Keeps a value in a register. The compiler would work it out again at every stage.
 __device__ uint32_t kept(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+__device__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Loaded in place of a row number that is not there. The warp would wait for a conditional load.
@@ -85,7 +95,8 @@ class Gatherer {
         whole_(kStageChunks / p.packed.row_chunks),
         loading_(p.packed.row_chunks),
         copying_(p.packed.row_chunks) {
-    const int warp = threadIdx.x / 32, row = 16 * warp + threadIdx.x % 32 / kStageChunks;
+    const int warp = threadIdx.x / 32,
+              row = 16 * S::kGathered * warp + threadIdx.x % 32 / kStageChunks;
     const int column = threadIdx.x % kStageChunks, vector = first_vector();
     const int place = entry.tile * kTileRows + row;
     rows_left_ = kept(used_rows - place), sources_ = p.tiles.sources + place;
@@ -100,7 +111,7 @@ class Gatherer {
     Sources found;
 #pragma unroll
     for (int i = 0; i < 2 * S::kGathered; ++i) {
-      const int down = i / 2 * 16 * S::kWarps + i % 2 * 8;
+      const int down = 8 * i;
       found.at[i / 2][i % 2] =
           __ldg(loading_.nth < offsets_ && down < rows_left_ ? first + down : &no_row);
     }
@@ -108,18 +119,17 @@ class Gatherer {
     return found;
   }
 
-  __device__ void copy(const ImplicitGemm& p, const Sources& sources, int stage) {
+  __device__ void copy(const ImplicitGemm& p, const Sources& sources, int stage, Present& present) {
     const Column from(p, first_chunk_ + copying_.chunk);
 #pragma unroll
     for (int i = 0; i < S::kGathered; ++i) {
       constexpr int kEightRows = 8 * kStageChunks * kChunkBytes;
       const unsigned lanes = __ballot_sync(kAllLanes, (sources.at[i][0] & sources.at[i][1]) >= 0);
-      if (threadIdx.x % 32 == 0) {
-        asm volatile("st.shared.u32 [%0], %1;" ::"r"(lanes_target_ + stage + 4 * i * S::kWarps),
-                     "r"(lanes));
-      }
+      present.lanes[i] = lanes;
+      if (S::kSharesRows && threadIdx.x % 32 == 0)
+        asm volatile("st.shared.u32 [%0], %1;" ::"r"(lanes_target_ + stage), "r"(lanes));
       if (!lanes) continue;
-      const uint32_t target = feats_target_ + stage + 2 * i * S::kWarps * kEightRows;
+      const uint32_t target = feats_target_ + stage + 2 * i * kEightRows;
       copy_chunk(target, from.start, sources.at[i][0], from.pitch);
       copy_chunk(target + kEightRows, from.start, sources.at[i][1], from.pitch);
     }
@@ -131,7 +141,7 @@ class Gatherer {
 #pragma unroll
     for (int n = 0; n < S::kVectors; n += kAtOnce) {
       if (n + kAtOnce <= S::kVectors || first_vector() + n < S::kVectors)
-        copy_common_vector(weights_target_ + stage + n * kChunkBytes, source + n * kChunkBytes);
+        copy_vector(weights_target_ + stage + n * kChunkBytes, source + n * kChunkBytes);
     }
     copying_.advance(p.packed.row_chunks, whole_);
   }
@@ -164,11 +174,13 @@ class Multiplier {
     lanes_ = kept(ring + S::kLanesAt + first_row / 16 * 4);
   }
 
-  __device__ void add(int stage, float (&sums)[2][S::kWarpWidth / 2]) {
-    unsigned lanes[2];
-    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(lanes[0]), "=r"(lanes[1])
-                 : "r"(lanes_ + stage));
+  __device__ void add(int stage, Present present, float (&sums)[2][S::kWarpWidth / 2]) {
+    auto& lanes = present.lanes;
+    if constexpr (S::kSharesRows) {
+      asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(lanes[0]), "=r"(lanes[1])
+                   : "r"(lanes_ + stage));
+    }
     const auto load_feats = [&](int slab, int step, uint32_t* fragment) {
       load_matrices(feats_[step] + stage + S::chunk_at(16 * slab, 0), fragment);
     };
@@ -244,7 +256,15 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   typename Gatherer<S>::Sources now[kStages], next[kStages];
 #pragma unroll
   for (auto& sources : next) sources = gatherer.load_sources(p);
+  Present present[kStages] = {};
   float sums[2][S::kWarpWidth / 2] = {};
+  const int channel = panel * S::kWidth + first_column, place = entry.tile * kTileRows + first_row;
+  // What the epilogue reads first, since nothing else of this block's would fill that wait.
+  if (threadIdx.x % 32 == 0 && p.tiles.rows) prefetch(p.tiles.rows + place);
+  if (threadIdx.x < S::kWidth / 32) {
+    prefetch(p.packed.scale + channel + 32 * threadIdx.x);
+    prefetch(p.packed.shift + channel + 32 * threadIdx.x);
+  }
 #pragma unroll 1
   for (int ahead = 0; ahead < stages + kStages - 1;) {
 #pragma unroll
@@ -253,18 +273,16 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
     for (int slot = 0; slot < kStages; ++slot, ++ahead) {
       cutlass::arch::cp_async_wait<kStages - 2>();
       __syncthreads();
-      if (ahead < stages) gatherer.copy(p, now[slot], slot * S::kStageBytes);
+      if (ahead < stages) gatherer.copy(p, now[slot], slot * S::kStageBytes, present[slot]);
       cutlass::arch::cp_async_fence();
       if (slot == 0) {
 #pragma unroll
         for (auto& sources : next) sources = gatherer.load_sources(p);
       }
       if (unsigned(ahead - (kStages - 1)) < stages)
-        multiplier.add((slot + 1) % kStages * S::kStageBytes, sums);
+        multiplier.add((slot + 1) % kStages * S::kStageBytes, present[(slot + 1) % kStages], sums);
     }
   }
-  const int channel = panel * S::kWidth + first_column;
-  const int place = entry.tile * kTileRows + first_row;
   const Slab slabs[] = {{p, place, used_rows}, {p, place + 16, used_rows}};
   const float *scales = p.packed.scale + channel, *shifts = p.packed.shift + channel;
   if constexpr (Sums) {
@@ -305,7 +323,7 @@ struct Choice {
 
 using Choices =
     std::conditional_t<kSplit, std::tuple<Choice<32, 1, 2, 3, 700>, Choice<64, 1, 2, 2, 1100>>,
-                       std::tuple<Choice<32, 1, 2, 4, 260>, Choice<64, 1, 2, 3, 380>,
+                       std::tuple<Choice<32, 1, 2, 4, 260>, Choice<64, 1, 2, 4, 380>,
                                   Choice<96, 1, 2, 3, 520>, Choice<128, 2, 3, 2, 560>>>;
 
 }  // namespace

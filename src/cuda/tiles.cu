@@ -25,8 +25,9 @@ static_assert(kDigits == kBlock, "each thread looks after one digit");
 
 struct Work {
   int blocks, passes;
-  int32_t* frequencies;   // [32, 32]: how many rows have both offsets
-  int32_t* digit_counts;  // [passes, blocks, kDigits]; zeroed together with the frequencies
+  int32_t* frequencies;      // [32, 32]: how many rows have both offsets
+  int32_t* digit_counts;     // [passes, blocks, kDigits]; zeroed together with the frequencies
+  int32_t* sorted_segments;  // and this too
   uint32_t *masks, *tile_masks;
   uint2* entries[2];  // a key and its row; passes go back and forth between the two
 
@@ -35,11 +36,12 @@ struct Work {
         passes(std::min(ceil_div(links.offsets, kDigitBits), kMostPasses)),
         frequencies(arena.take<int32_t>(counters())),
         digit_counts(frequencies + kPairsOfOffsets),
+        sorted_segments(frequencies + counters() - 1),
         masks(arena.take<uint32_t>(links.rows.capacity)),
         tile_masks(arena.take<uint32_t>(ceil_div(links.rows.capacity, kTileRows))),
         entries{arena.take<uint2>(links.rows.capacity), arena.take<uint2>(links.rows.capacity)} {}
 
-  size_t counters() const { return kPairsOfOffsets + size_t(passes) * blocks * kDigits; }
+  size_t counters() const { return kPairsOfOffsets + size_t(passes) * blocks * kDigits + 1; }
 
   __device__ uint2* input_of(int pass) const { return pass % 2 ? entries[1] : entries[0]; }
 
@@ -188,9 +190,9 @@ __global__ void fill_tiles(Links links, Work work, Tiles tiles) {
   }
 }
 
-// A counting sort of `count` tiles from `first`, into `sorted` and `costs`. Ties fall in any order,
+// A counting sort of `count` tiles from `first`, into `sorted`. Ties fall in any order,
 // which no result depends on.
-__device__ void sort_by_cost(Work work, int first, int count, TileEntry* sorted, uint8_t* costs) {
+__device__ void sort_by_cost(Work work, int first, int count, TileEntry* sorted) {
   constexpr int kEach = kSegmentTiles / kBlock;
   __shared__ int with_cost[kMaxSortedOffsets + 1];
   if (threadIdx.x <= kMaxSortedOffsets) with_cost[threadIdx.x] = 0;
@@ -213,18 +215,24 @@ __device__ void sort_by_cost(Work work, int first, int count, TileEntry* sorted,
       const int offsets = __popc(masks[i]);
       for (int more = offsets + 1; more <= kMaxSortedOffsets; ++more) places[i] += with_cost[more];
       sorted[places[i]] = {first + tile, masks[i]};
-      costs[places[i]] = offsets + 1;
     }
   }
-  __syncthreads();
 }
+
+// Of the tile at `place` in a schedule that other blocks have written.
+__device__ TileEntry scheduled(const Tiles& tiles, int place) {
+  const uint2 entry = __ldcg(reinterpret_cast<const uint2*>(tiles.schedule + place));
+  return {int32_t(entry.x), entry.y};
+}
+
+__device__ int cost_of(TileEntry entry) { return __popc(entry.mask) + 1; }
 
 // A thread for each share. In simulated time, each takes the next tile whenever it is free.
 struct Share {
   int now = 0, busy_until, tiles = 0;
 
   // Notes the share of each of `count` tiles, and its place there.
-  __device__ void take(const uint8_t* costs, int count, uint2* places) {
+  __device__ void take(const uint8_t* costs, int count, ushort2* places) {
     __shared__ int free_in_warp[2][kBlock / 32];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     for (int next = 0, side = 0; next < count; side ^= 1) {
@@ -238,7 +246,7 @@ struct Share {
         next += free_in_warp[side][other];
       }
       if (busy_until <= now && own < count) {
-        places[own] = {threadIdx.x, uint32_t(tiles++)};
+        places[own] = {uint16_t(threadIdx.x), uint16_t(tiles++)};
         busy_until = now + costs[own];
       }
       now += next <= count;
@@ -246,35 +254,74 @@ struct Share {
   }
 };
 
-// The last segment goes first, since it may have too few cheap tiles to even out its costly ones.
-__global__ void __launch_bounds__(kBlock)
-    schedule_tiles(Rows rows, Work work, Tiles tiles, int shares) {
+// Tiles are dealt out back and forth, but those of the schedule's last segment go to whichever
+// share is least so far, which evens out the rest.
+__device__ void make_shares(const Tiles& tiles, int count, int shares) {
   static_assert(kMostShares == kBlock);
-  __shared__ uint8_t costs[kSegmentTiles];
-  const int count = ceil_div(rows.size(), kTileRows), segments = ceil_div(count, kSegmentTiles);
-  auto* schedule = const_cast<TileEntry*>(tiles.schedule);
-  uint2* places = work.entries[0];  // which the sort is done with
-  Share share{0, threadIdx.x < shares ? 0 : INT32_MAX};
-  for (int nth = 0, done = 0; nth < segments; ++nth) {
-    const int first = (nth + segments - 1) % segments * kSegmentTiles;
-    const int size = min(count - first, kSegmentTiles);
-    sort_by_cost(work, first, size, schedule + done, costs);
-    if (shares) share.take(costs, size, places + done);
-    done += size;
-  }
-  if (!shares) return;
-
   using Scan = cub::BlockScan<int, kBlock>;
   __shared__ Scan::TempStorage scanning;
-  __shared__ int starts[kMostShares];
-  Scan(scanning).ExclusiveSum(share.tiles, starts[threadIdx.x]);
-  auto* share_starts = const_cast<int32_t*>(tiles.share_starts);
-  share_starts[threadIdx.x] = starts[threadIdx.x];
-  if (threadIdx.x == 0) share_starts[kMostShares] = count;
+  __shared__ TileEntry last[kSegmentTiles];
+  __shared__ uint8_t costs[kSegmentTiles];
+  __shared__ ushort2 places[kSegmentTiles];
+  __shared__ int least, starts[kMostShares];
+  const int own = threadIdx.x, evened = min(count, kSegmentTiles), dealt = count - evened;
+  const auto place_in = [&](int round) {
+    return round * shares + (round % 2 ? shares - 1 - own : own);
+  };
+  const int rounds = own < shares ? dealt / shares + (place_in(dealt / shares) < dealt) : 0;
+  if (own == 0) least = INT32_MAX;
+  for (int i = own; i < evened; i += kBlock)
+    costs[i] = cost_of(last[i] = scheduled(tiles, dealt + i));
+  int load = own < shares ? 0 : INT32_MAX;
+#pragma unroll 8
+  for (int round = 0; round < rounds; ++round) load += cost_of(scheduled(tiles, place_in(round)));
   __syncthreads();
-#pragma unroll 4
-  for (int i = threadIdx.x; i < count; i += kBlock)
-    const_cast<TileEntry*>(tiles.shares)[starts[places[i].x] + places[i].y] = schedule[i];
+  atomicMin(&least, load);
+  __syncthreads();
+  Share share{least, load};
+  share.take(costs, evened, places);
+
+  int start;
+  Scan(scanning).ExclusiveSum(rounds + share.tiles, start);
+  auto* share_starts = const_cast<int32_t*>(tiles.share_starts);
+  share_starts[own] = start, starts[own] = start + rounds;
+  if (own == 0) share_starts[kMostShares] = count;
+  __syncthreads();
+  auto* listed = const_cast<TileEntry*>(tiles.shares);
+  for (int i = own; i < evened; i += kBlock) listed[starts[places[i].x] + places[i].y] = last[i];
+  constexpr int kAtOnce = 8;
+  for (int first = 0; first < rounds; first += kAtOnce) {
+    TileEntry entries[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      entries[i] = scheduled(tiles, place_in(min(first + i, rounds - 1)));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < rounds) listed[start + first + i] = entries[i];
+    }
+  }
+}
+
+// A block for each segment. The last segment goes first, since it may have too few cheap tiles to
+// even out its costly ones. The last block to be done makes the shares.
+__global__ void __launch_bounds__(kBlock)
+    schedule_tiles(Rows rows, Work work, Tiles tiles, int shares) {
+  const int count = ceil_div(rows.size(), kTileRows), first = blockIdx.x * kSegmentTiles;
+  const int segments = max(ceil_div(count, kSegmentTiles), 1);
+  if (blockIdx.x >= segments) return;
+  const int in_last = count - (segments - 1) * kSegmentTiles;
+  auto* sorted =
+      const_cast<TileEntry*>(tiles.schedule) + (blockIdx.x < segments - 1 ? in_last + first : 0);
+  sort_by_cost(work, first, min(count - first, kSegmentTiles), sorted);
+  if (!shares) return;
+  __threadfence();
+  __syncthreads();
+  if (segments > 1) {
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(work.sorted_segments, 1) == segments - 1))
+      return;
+    __threadfence();
+  }
+  make_shares(tiles, count, shares);
 }
 
 void sort_rows(Links links, Tiles tiles, Context& context) {
@@ -291,7 +338,8 @@ void sort_rows(Links links, Tiles tiles, Context& context) {
     launch<sort_pass>({work.blocks, kBlock, stream}, links.rows, work, pass);
   }
   launch<fill_tiles>({ceil_div(capacity, kTileRows), kTileRows, stream}, links, work, tiles);
-  launch<schedule_tiles>({1, kBlock, stream}, links.rows, work, tiles, count_shares(stream));
+  launch<schedule_tiles>({std::max(ceil_div(capacity, kSegmentRows), 1), kBlock, stream},
+                         links.rows, work, tiles, count_shares(stream));
 }
 
 }  // namespace

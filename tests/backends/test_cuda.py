@@ -41,6 +41,8 @@ def assert_exact(layer, x, precision):
         (50_000, (192, 128), 3, 1),
         (40_000, (384, 256), 3, 1),
         (2_000, (256, 512), 3, 1),
+        (33_000, (512, 512), 3, 1),
+        (300_000, (16, 32), 3, 1),
         (1_000, (264, 256), 4, 1),
         (150_000, (256, 128), 2, 2),
         (30_000, (40, 200), 1, 1),
@@ -67,11 +69,11 @@ def test_random_shapes_and_groups(gpu, precision, seed):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_going_by_halves_of_the_offsets_changes_no_bit(gpu, dtype):
     """On Hopper, wide layers do so in a plan with room for many rows."""
-    widths = 256, 512, 256, 256, 256, 256, 256
+    widths = 64, 512, 512, 256, 512, 64, 64
     net = torch.nn.Sequential(*(sc.nn.Conv3d(a, b, 3) for a, b in pairwise(widths))).to(gpu, dtype)
-    x = cloud(3000, 256, gpu, dtype, extent=20)
+    x = cloud(3000, 64, gpu, dtype, extent=20)
     found = []
-    for most in (None, 50_000):
+    for most in (None, 70_000):
         out = sc.optimize_for_training(net, max_voxels=most)(y := leaf(x)).features
         found.append([out, *torch.autograd.grad(out, y.features, torch.ones_like(out))])
     assert all(map(torch.equal, *found))
