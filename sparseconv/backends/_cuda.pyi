@@ -2,7 +2,7 @@ from torch import Tensor
 
 from sparseconv.backends._plans import *
 from sparseconv.backends._shared import *
-from sparseconv.backends._shared import _Stream
+from sparseconv.backends._shared import Settings, _Stream
 from sparseconv.backends.contract import Pattern
 
 architectures: str
@@ -29,6 +29,17 @@ class Spgemm:
 def target(stream: _Stream, /) -> int: ...
 def kernel_target(major: int, code: int, has_hopper_kernels: bool, /) -> int: ...
 def new_stream(priority: int, beside: _Stream, /) -> int: ...
+def linear(
+    feats: Tensor,
+    weight: Tensor,
+    out_first: bool,
+    bias: Tensor | None,
+    out: Tensor,
+    settings: Settings,
+    workspace: Tensor | None,
+    stream: _Stream,
+    /,
+) -> int: ...
 def cusparse_version() -> str: ...
 def spmm(
     pattern: Pattern,

@@ -49,6 +49,13 @@ def check_entries(count: int) -> None:
         raise ValueError(f"a sparse matrix may have {INT32.max} entries, got {count}")
 
 
+def linear(feats: Tensor, weight: Tensor, bias: Tensor | None, out_first: bool) -> Tensor:
+    """``weight`` is [C_out, C_in] as in torch, or else [C_in, C_out]."""
+    if out_first:
+        return torch.nn.functional.linear(feats, weight, bias)
+    return feats.mm(weight) if bias is None else torch.addmm(bias, feats, weight)
+
+
 def resolved(tensor: Tensor) -> Tensor:
     """``tensor``, with no conjugation or negation that its memory does not show."""
     return tensor.resolve_conj().resolve_neg()
@@ -351,6 +358,10 @@ class Backend(ABC):
     def cat(self, parts: Sequence[Tensor]) -> Tensor:
         """Matrices side by side. Autograd follows this."""
         return torch.cat(tuple(parts), 1)
+
+    def linear(self, feats: Tensor, weight: Tensor, bias: Tensor | None, out_first: bool) -> Tensor:
+        """`linear`, where no gradient is needed."""
+        return linear(feats, weight, bias, out_first)
 
     @abstractmethod
     def weight_gradient(

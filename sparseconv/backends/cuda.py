@@ -17,6 +17,7 @@ from sparseconv.backends.native import Native
 from sparseconv.backends.torch_internals import allows_tf32, current_stream, raw_stream
 
 _MOST_KEPT_BYTES = 20 << 20
+_MOST_SMALL_WEIGHTS, _PLAIN = 1 << 17, (Tensor, torch.nn.Parameter)
 _LARGE_BYTES = 10 << 20  # from here on, torch gives a tensor a block of its own size
 
 
@@ -102,6 +103,22 @@ class Cuda(Native):
             sites = Sites(coords, status)
             levels.append(coords)
         return list(map(self.found, levels, statuses.tolist(), strides))
+
+    def linear(self, feats: Tensor, weight: Tensor, bias: Tensor | None, out_first: bool) -> Tensor:
+        """cuBLAS takes the host three times as long, which is what a small layer waits for."""
+        is_small = type(weight) in _PLAIN and 0 < weight.numel() <= _MOST_SMALL_WEIGHTS
+        if (
+            not is_small
+            or self.target < 80
+            or feats.dtype is torch.float64
+            or type(feats) is not Tensor
+        ):
+            return super().linear(feats, weight, bias, out_first)
+        out = self.matrix(feats, feats.shape[0], weight.shape[not out_first])
+        self.run(
+            self.core.linear, None, feats, weight, out_first, bias, out, self.settings(feats.dtype)
+        )
+        return out
 
     def fused_norm(self, feats: Tensor) -> FusedNorm | None:
         return None if feats.dtype is torch.float64 else self

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import torch_internals
-from sparseconv.backends.contract import Backend, Sites
+from sparseconv.backends.contract import Backend, Sites, linear
 from sparseconv.backends.traced import FLOPS
 
 # The arithmetic, which a dispatch mode gets to see as operators.
@@ -32,6 +32,12 @@ class Watched:
 
     def fused_norm(self, feats: Tensor) -> Watched | None:
         return None if self.is_transformed or self._backend.fused_norm(feats) is None else self
+
+    def linear(self, *operands: Any) -> Tensor:
+        is_followed = self._operators is not None or self.is_transformed
+        return (linear if is_followed else self._watching("linear", self._backend.linear))(
+            *operands
+        )
 
     def __getattr__(self, name: str) -> Any:
         is_dispatched = self._operators is not None and name in _DISPATCHED

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from sparseconv.backends import checks
 from sparseconv.backends.autograd import Function, apply
@@ -46,6 +47,9 @@ def operand(op: str, feats: Operand, weight: Tensor, channels: int) -> Operand:
 def matrices(weight: Tensor, offsets: int, inputs: int, out_first: bool) -> Tensor:
     """[K, C_in, C_out], from a weight of any shape in that order, or in [C_out, K, C_in]."""
     if out_first:
+        if type(weight) is Parameter and weight.is_contiguous() and not torch.is_grad_enabled():
+            size = offsets * inputs  # one view takes half as long as two
+            return weight.as_strided((offsets, inputs, weight.numel() // size), (inputs, 1, size))
         return weight.reshape(-1, offsets, inputs).permute(1, 2, 0)
     return weight if weight.shape[:-1] == (offsets, inputs) else weight.reshape(offsets, inputs, -1)
 

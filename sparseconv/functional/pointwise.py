@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparseconv import backends
+from sparseconv.backends import contract
 from sparseconv.functional.recording import Deferred, Operand, computed, recorder_of
 
 
@@ -44,6 +45,6 @@ def linear(feats: Operand, weight: Tensor, bias: Tensor | None, out_first: bool 
         if recorder is not None and (out := recorder.linear(feats, weight, bias, out_first)):
             return out
         feats = feats.computed()
-    if out_first:
-        return torch.nn.functional.linear(feats, weight, bias)
-    return feats.mm(weight) if bias is None else torch.addmm(bias, feats, weight)
+    if feats.is_cuda and not torch.is_grad_enabled():
+        return backends.select(feats).linear(feats, weight, bias, out_first)
+    return contract.linear(feats, weight, bias, out_first)

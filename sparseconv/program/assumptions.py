@@ -62,5 +62,5 @@ class Assumptions:
         self._forms = self._forms_now()
 
     def _forms_now(self) -> Any:
-        questions = Tensor.data_ptr, Tensor.size, Tensor.is_contiguous, _requires_grad
+        questions = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, _requires_grad
         return [[*map(ask, self._tensors)] for ask in questions]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +25,19 @@ LEAST_STEPS = 6  # a shorter piece gains less from the executor than copying in 
 _MOST_RECORDS = 256
 
 
-class Update(NamedTuple):
+@dataclass
+class Update:
     """The running statistics that the norm at entry ``number`` has yet to be added to."""
 
     number: int
     norm: Norm
     tracking: Tracking
+
+    @cached_property
+    def running(self) -> tuple[Tensor, Tensor]:
+        """Writes to these are not counted. Nor are those of torch's kernel, which saves them for a
+        gradient that does not read them."""
+        return self.norm.mean.data, self.norm.var.data
 
 
 class Runner:
@@ -205,20 +214,20 @@ def _commit(updates: Sequence[Update], found: Mapping[int, Sequence[Tensor]]) ->
     counters: list[Tensor] = []
     slow: list[Any] = []
     seen = set()
-    for number, norm, tracking in updates:
-        if (statistics := found.get(number)) is None:
+    for update in updates:
+        if (statistics := found.get(update.number)) is None:
             continue
-        (batches, momentum), is_first = tracking, id(norm.mean) not in seen
-        seen.add(id(norm.mean))
-        if is_first and momentum is not None and norm.mean.dtype is statistics[0].dtype:
-            # As in torch's kernel, which saves them for a gradient that does not read them.
-            running += norm.mean.data, norm.var.data
+        (mean, var), (batches, momentum) = update.running, update.tracking
+        is_first = id(update.norm.mean) not in seen
+        seen.add(id(update.norm.mean))
+        if is_first and momentum is not None and mean.dtype is statistics[0].dtype:
+            running += mean, var
             batch += statistics
             shares += momentum, momentum
             counters += () if batches is None else (batches,)
         else:
-            norm = norm._replace(mean=norm.mean.data, var=norm.var.data)
-            slow.append((norm, tracking, *statistics, norm.mean.new_ones((), dtype=torch.bool)))
+            norm = update.norm._replace(mean=mean, var=var)
+            slow.append((norm, update.tracking, *statistics, mean.new_ones((), dtype=torch.bool)))
     if running:
         torch_internals.lerp_each(running, batch, shares)
     if counters:

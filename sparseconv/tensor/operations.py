@@ -36,15 +36,18 @@ def convolve(
     groups: int = 1,
     out_first: bool = False,
 ) -> SparseTensor:
-    """``weight`` has the elements of [K, C_in / groups, C_out], or of [C_out, K, C_in / groups]."""
+    """``weight`` is [K, C_in / groups, C_out], or has the elements of that in fewer axes.
+
+    With ``out_first`` it has those of [C_out, K, C_in / groups].
+    """
     if (recorder := recording.current()) is not None:
         route = geometry, inputs, outputs
         if (out := recorder.convolve(feats, weight, bias, *route, groups, out_first)) is not None:
             return on_grid(out, outputs)
     feats, kmap = recording.computed(feats), geometry.kernel_map(inputs, outputs)
-    weight = convolution.matrices(
-        weight, geometry.window.volume, feats.shape[1] // groups, out_first
-    )
+    if out_first or weight.ndim != 3:
+        inner = feats.shape[1] // groups
+        weight = convolution.matrices(weight, geometry.window.volume, inner, out_first)
     epilogue = _PLAIN if bias is None else Epilogue(bias if bias.ndim == 1 else bias.flatten())
     return on_grid(unit(feats, weight, kmap, groups, epilogue), outputs)
 

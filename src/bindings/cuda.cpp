@@ -29,6 +29,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.attr("architectures") = SC_ARCHITECTURES;
   module.attr("toolkit") = SC_TOOLKIT;
   module.def("new_stream", &new_stream);
+  module.def("linear", &bindings::with_context<linear, Matrix, Floats, bool, Floats, Matrix>);
   bindings::define_cusparse(module);
   module.def("spmm", &blas::spmm);
 }

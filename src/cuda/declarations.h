@@ -56,4 +56,7 @@ bool goes_by_halves(const Convolution& convolution, Settings settings);
 // multiple of 8 columns. Without tiles, rows keep their order and no offset is skipped.
 void implicit_gemm(const Convolution& convolution, Packing packing, Context& context);
 
+// A linear layer, whose `weight` is [out, in] if it has `out_first`, and otherwise [in, out].
+void linear(Matrix feats, Floats weight, bool out_first, Floats bias, Matrix out, Context& context);
+
 }  // namespace sparseconv

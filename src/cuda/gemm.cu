@@ -61,7 +61,24 @@ void run_scattered(const Convolution& c, Packing packing, Context& context) {
   finish_sums(sums, 1, c.epilogue, c.out, context);
 }
 
+__global__ void number_rows(int32_t* table, int rows) {
+  if (thread_index() < rows) table[thread_index()] = thread_index();
+}
+
 }  // namespace
+
+void linear(Matrix feats, Floats weight, bool out_first, Floats bias, Matrix out,
+            Context& context) {
+  const int rows = int(out.rows);
+  int32_t* table = context.take<int32_t>(rows);
+  if (!context.is_dry) launch<number_rows>(for_each(rows, context.stream), table, rows);
+  Convolution c{feats};
+  c.weight = {
+      weight, 1, feats.cols, out.cols, 0, out_first ? 1 : out.cols, out_first ? feats.cols : 1};
+  c.map.links = {table, out.used(), 1};
+  c.epilogue.bias = bias, c.out = out;
+  run_implicit(c, {context, true, true}, context);
+}
 
 size_t view_bytes(Links links, View view) {
   return view == View::kPairs ? pairs_bytes(links) : tiles_bytes(links, view);
