@@ -8,6 +8,7 @@ follows from its input's kind and from what it reads. All that is not known to b
 from __future__ import annotations
 
 import dis
+import re
 from collections.abc import Iterator
 from enum import Enum
 from inspect import getattr_static
@@ -72,9 +73,8 @@ def _instructions(function: FunctionType) -> Iterator[_Instruction]:
         if each.opname in _SKIPPED:
             continue
         parts = [(each.opname.replace("LOAD_METHOD", "LOAD_ATTR"), each.argval)]
-        if each.opname.count("_FAST") == 2:
-            names = (f"{verb}_FAST" for verb in each.opname.split("_")[::2])
-            parts = [*zip(names, each.argval, strict=True)]
+        if names := re.findall("LOAD_FAST|STORE_FAST", each.opname):
+            parts = [*zip(names, each.argval if names[1:] else [each.argval], strict=True)]
         for name, argument in parts:
             yield _Instruction(name, argument, is_target)
             is_target = False
