@@ -134,6 +134,9 @@ class SparseTensor(Tensor):
     def _outline(self, numbers: Mapping[Any, int]) -> Any:
         return self._x._outline(numbers)
 
+    def _input_grid(self) -> Grid:
+        return self._x._grid
+
     def _place(self) -> Hashable:
         return self._x._grid, self.coordinate_map_key._name, id(self._manager)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from sparseconv.backends import torch_internals
 from sparseconv.backends.contract import Sites
 from sparseconv.backends.native import STATISTICS, Native
+from sparseconv.backends.torch_internals import version_of
 from sparseconv.program import capacities, passes
 from sparseconv.program.arenas import Arena, Arenas
 from sparseconv.program.capacities import Capacities
@@ -248,7 +249,7 @@ class _Program(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Run, weights: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
         ctx.run, results, types = run, run.results(), run.compiled.types
-        ctx.save_for_backward(*weights)  # so that torch refuses a backward pass after they change
+        ctx.weights, ctx.versions = weights, [*map(version_of, weights)]  # saving is much slower
         ctx.set_materialize_grads(False)
         pairs = zip(results, run.compiled.results, strict=True)
         ctx.mark_non_differentiable(
@@ -263,7 +264,16 @@ class _Program(torch.autograd.Function):
                 "an optimised model has no second derivatives; use the model itself with "
                 "create_graph=True"
             )
-        run, _ = ctx.run, ctx.saved_tensors
+        if (run := ctx.run) is None:
+            raise RuntimeError(
+                "Trying to backward through an optimised model a second time; specify "
+                "retain_graph=True the first time"
+            )
+        if [*map(version_of, ctx.weights)] != ctx.versions:
+            raise RuntimeError(
+                "one of the weights needed for gradient computation has been modified by an "
+                "inplace operation since the optimised model's forward pass"
+            )
         torch_internals.forget_unless_retained(ctx, "run")
         return None, None, *run.gradients(grads)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sparseconv.backends import checks
 from sparseconv.backends.torch_internals import calling, share_state
 from sparseconv.program import guards, shortcuts
+from sparseconv.program.head_start import HeadStart
 from sparseconv.program.runner import Runner
 from sparseconv.program.tape import Tape
 from sparseconv.program.weights import Weights
@@ -79,14 +80,14 @@ class _Optimised(nn.Module):
         self._reset()
 
     def _reset(self) -> None:
-        self._weights = Weights(self._model)
+        self._weights, self._was_replayed = Weights(self._model), False
         self._shortcuts = shortcuts.of(self._model, self._is_frozen)
         self._runner = Runner(
             len(self._weights.entries), self._is_frozen, vars(self)["_max_voxels"]
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = "_lock", "_runner", "_shortcuts", "_weights"
+        rebuilt = "_lock", "_runner", "_shortcuts", "_weights", "_was_replayed"
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -110,12 +111,18 @@ class _Optimised(nn.Module):
         if torch.compiler.is_compiling() or not guards.can_record():
             return self._model(*args, **kwargs)
         with self._lock:
+            may_start = self._was_replayed and len(args) == 1
+            head_start = HeadStart.on(args[0], self._runner) if may_start else None
             if not self._weights.are_of(self._model):
                 self._reset()
             tape = Tape(self._runner, self._weights, vars(self)["_dtype"])
+            tape.head_start = head_start
+            del head_start  # the tape frees its arena if the guess is wrong
             recording = guards.recording_on(tape, self._weights.storages, self._runner.thaw)
             with recording, calling(self._shortcuts):
-                return self._model(*args, **kwargs)
+                out = self._model(*args, **kwargs)
+            vars(self)["_was_replayed"] = tape.is_replayed
+            return out
 
 
 class ForTraining(_Optimised):

@@ -26,7 +26,7 @@ _GRID, _MAP, _FEATURES, _ARRAY = Kind
 
 
 @lru_cache(maxsize=256)
-def _root_array(root: tuple[int, ...], device: torch.device, stream: Any) -> Tensor:
+def root_array(root: tuple[int, ...], device: torch.device, stream: Any) -> Tensor:
     """Each ``stream`` has its own, so that none is freed while another still reads it."""
     return torch.tensor(root, dtype=torch.int64, device=device).view(torch.int32)
 
@@ -85,7 +85,7 @@ class Record:
         key = Shape, shape.root
         number = self._numbers.get(key)
         if number is None:
-            array = _root_array(shape.root, self.device, self._stream)
+            array = root_array(shape.root, self.device, self._stream)
             entry = None, None, (), _ARRAY, array.dtype, len(array), ABSENT, False
             number = self._numbers[key] = self._add(entry, array)
         return number

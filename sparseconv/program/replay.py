@@ -59,27 +59,31 @@ class _Fragment(NamedTuple):
 
 
 class Replayed:
-    """Calls ``part``. Unless it ``is_sealed``, other code may change its modules at any time."""
+    """Calls ``part``. Other code may change its modules, unless it ``is_whole`` and frozen."""
 
-    def __init__(self, part: nn.Module, is_sealed: bool) -> None:
-        self._part, self._is_sealed = part, is_sealed
+    def __init__(self, part: nn.Module, is_whole: bool, is_frozen: bool) -> None:
+        self._part, self._is_whole, self._is_sealed = part, is_whole, is_whole and is_frozen
         self._fragments: dict[Any, _Fragment] = {}
         self._wait, self._patience = 1, 0  # in calls. A model that is called once needs no lesson.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         part, tape = self._part, recording.current()
-        if tape is not None and tape.lesson is not None:
-            return tape.lesson.call(part, *args, **kwargs)
-        is_simple = tape is not None and len(args) == 1 and not kwargs
-        if not is_simple or (situation := _situation(tape, args[0])) is None:
+        if tape is None:
             return call_usually(part, *args, **kwargs)
+        if tape.lesson is not None:
+            return tape.lesson.call(part, *args, **kwargs)
+        situation = _situation(tape, args[0]) if len(args) == 1 and not kwargs else None
         key = len(tape._entries), part.training, torch.is_grad_enabled()
         fragment = self._fragments.get(key)
         if fragment is not None and fragment.situation == situation:
             results = tape.attempt(partial(_replay, fragment, tape, args[0]))
             if results is not None:
                 self._patience -= self._patience > 0
+                tape.is_replayed = self._is_whole
                 return pytree.tree_unflatten(results, fragment.form)
+        tape.head_start = None
+        if situation is None:
+            return call_usually(part, *args, **kwargs)
         if self._wait:
             self._wait -= 1
             return call_usually(part, *args)

@@ -49,6 +49,7 @@ class Runner:
         self._latest: tuple[Any, list[Piece | Compiled]] = None, []  # comparing beats hashing
         self._expected: dict[Any, Compiled] = {}  # by the entries up to a record's first step
         self._arenas = Arenas()
+        self.first: Compiled | None = None  # what the last call began with, if it can start early
 
     @property
     def pieces(self) -> list[Piece | Compiled]:
@@ -58,7 +59,7 @@ class Runner:
         """The model has written to a weight, so none is taken for constant any more."""
         if self._is_frozen:
             self._is_frozen, self._schedules, self._expected = False, {}, {}
-            self._latest = None, []
+            self._latest, self.first = (None, []), None
 
     def start(
         self, opening: Sequence[Entry], values: Sequence[Any], device: torch.device
@@ -68,7 +69,11 @@ class Runner:
         A GPU then works while Python finds out whether this record is the same.
         """
         compiled = self._expected.get((tuple(opening[self._first :]), _form(device)))
-        if compiled is None or not (self._is_frozen or compiled.has_its_weights()):
+        return None if compiled is None else self.start_on(compiled, values)
+
+    def start_on(self, compiled: Compiled, values: Any) -> Run | None:
+        """None unless its graph is ready. ``values`` need only have its inputs."""
+        if not (self._is_frozen or compiled.has_its_weights()):
             return None
         rows = {value: len(values[compiled.piece.entries[value]]) for value in compiled.input_grids}
         plan = compiled.fitting(rows)
@@ -110,6 +115,10 @@ class Runner:
             self._expected.pop(start, None)
             if schedule and _can_start(schedule[0], opening):
                 self._expected[start] = schedule[0]  # type: ignore[assignment]
+            if is_first:
+                self.first = self._expected.get(start)
+        elif is_first:
+            self.first = started[0].compiled
         for piece in schedule:
             if isinstance(piece, Piece):
                 found = _interpret(piece, values)

@@ -25,7 +25,7 @@ def of(model: nn.Module, is_frozen: bool) -> list[tuple[dict[str, Any], Callable
     known = {each for other in others for each in other.children() if type(each) in _RECORDS}
     calls: list[Any] = [(vars(x), partial(_call, x, type(x), _RECORDS[type(x)])) for x in known]
     parts = [part for part in model.modules() if _has_layers(part)]
-    return calls + [(vars(x), replay.Replayed(x, is_frozen and x is model)) for x in parts]
+    return calls + [(vars(x), replay.Replayed(x, x is model, is_frozen)) for x in parts]
 
 
 def _has_layers(module: nn.Module) -> bool:

@@ -27,6 +27,7 @@ from sparseconv.geometry.layer import Geometry
 from sparseconv.geometry.window import Window
 from sparseconv.program import operations as ops
 from sparseconv.program.compiled import Run
+from sparseconv.program.head_start import HeadStart
 from sparseconv.program.pending import Pending, Proxy
 from sparseconv.program.program import ABSENT
 from sparseconv.program.record import Record
@@ -67,6 +68,8 @@ class Tape(Record):
         self.is_paused = self._is_first = True
         self._is_tentative = False
         self.lesson: Any = None  # while a part of the model is being watched, to be replayed
+        self.head_start: HeadStart | None = None  # only a replay of the whole model may take it
+        self.is_replayed = False  # whether there was one
         self.dispatched = 0  # how many of torch's operators have run meanwhile
 
     def begin(self, keys: Any) -> None:
@@ -315,7 +318,12 @@ class Tape(Record):
                 self._clear()
 
     def _start(self) -> None:
-        if run := self._runner.start(self._entries, self._all_values(), self.device):
+        values, head_start, self.head_start = self._all_values(), self.head_start, None
+        if head_start is not None and head_start.fits(values):
+            self._started.append(head_start.run)
+            return
+        del head_start  # which frees its arena
+        if run := self._runner.start(self._entries, values, self.device):
             self._started.append(run)
 
     def _run(self) -> None:

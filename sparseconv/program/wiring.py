@@ -7,6 +7,7 @@ follows from its input's kind and from what it reads. All that is not known to b
 
 from __future__ import annotations
 
+import builtins
 import dis
 import re
 from collections.abc import Iterator
@@ -130,7 +131,7 @@ class _Reader:
             elif name == "LOAD_GLOBAL":
                 value = self._assumptions.look_up(function.__globals__, argument)
                 if value is MISSING:
-                    value = function.__builtins__.get(argument, MISSING)
+                    value = getattr(builtins, argument, MISSING)
             elif name == "LOAD_DEREF" and function.__closure__ and argument in code.co_freevars:
                 cell = function.__closure__[code.co_freevars.index(argument)]
                 value = self._assumptions.look_up(cell, "cell_contents")

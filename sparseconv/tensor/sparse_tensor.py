@@ -40,6 +40,10 @@ class HasFeatures:
         """
         return None
 
+    def _input_grid(self) -> Grid | None:
+        """The grid that a first convolution would most likely read."""
+        return None
+
     def _place(self) -> Hashable:
         """Tensors at the same place differ only in their features."""
         raise NotImplementedError
@@ -94,6 +98,9 @@ class SparseTensor(_Fields):
 
     def _outline(self, numbers: Mapping[Any, int]) -> Any:
         return self._grid._stride, self._grid._shape is None
+
+    def _input_grid(self) -> Grid:
+        return self._grid
 
     def _place(self) -> Hashable:
         return self._grid

@@ -187,7 +187,7 @@ class Spconv:
         return replace_feature(x, features)
 
 
-class Residual(nn.Module):
+class Residual(spconv.SparseModule):
     def __init__(self, front, level):
         super().__init__()
         self.front, self.first, self.second = front, front.layers(level)[0], front.layers(level)[0]
@@ -280,6 +280,22 @@ def test_rows_that_share_a_site_end_a_replay(device, mode):
         if call in (3, 4):
             x.indices[1] = x.indices[0]
         assert_same_step(*models, lambda model: [y.features for y in model(x).values()])  # noqa: B023
+
+
+@pytest.mark.parametrize("mode", OPTIMISERS)
+def test_a_graph_that_started_on_a_wrong_guess_is_not_used(device, mode):
+    """A strided layer first sums the rows that share a site, and then records the same steps."""
+    front = Spconv()
+    net = spconv.SparseSequential(front.layers(0)[1], Residual(front, 1), Residual(front, 1))
+    models = twins(net.to(device), mode)
+    for call in range(10):
+        x = front.tensor(cloud(200, 4, device))
+        if call in (4, 5, 8):
+            x.indices[1] = x.indices[0]
+        if call == 7:
+            with pytest.raises(ValueError, match="input channels"):
+                models[0](x.replace_feature(x.features[:, :3]))
+        assert_same_step(*models, lambda model: [model(x).features])  # noqa: B023
 
 
 SETTING, LOG = False, []

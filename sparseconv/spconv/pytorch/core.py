@@ -201,6 +201,9 @@ class SparseConvTensor(_Fields):
             (key, each._outline(numbers, self._shape)) for key, each in records
         ]
 
+    def _input_grid(self) -> Grid:
+        return self._located().grid
+
     def _place(self) -> Hashable:
         indices = self._level.indices if self._indices is None else self._indices
         sites = self._level if indices is None else id(indices)
