@@ -98,8 +98,9 @@ View view_for(const Convolution& c, Settings settings) {
   if (goes_by_halves(c, settings)) return View::kHalves;
   // Where each offset fills whole MMAs, skipping one changes no bit. Only then may the choice
   // depend on the number of rows, and not if they are summed by tile, or in true fp32.
-  const bool optional = offsets <= 8 && c.weight.groups == 1 && !c.sums.partials.data &&
-                        c.weight.in * size_of(c.feats.dtype) % 32 == 0 &&
+  const bool is_seldom_shared = c.feats.rows != c.out.rows;  // as a map between two grids is
+  const bool optional = (offsets <= 8 || is_seldom_shared) && c.weight.groups == 1 &&
+                        !c.sums.partials.data && c.weight.in * size_of(c.feats.dtype) % 32 == 0 &&
                         product_of(c.feats.dtype, settings) != Product::kFloat32;
   const bool pays = double(rows) * offsets * c.weight.in * c.weight.out >= kWorthSorting;
   return !optional || pays ? View::kTiles : View::kNone;
