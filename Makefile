@@ -12,7 +12,7 @@ export TORCH_CUDA_ARCH_LIST ?= native
 NATIVE := $(shell find src -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp tests/deploy/fuzz/*.cpp tests/deploy/fuzz/*.h)
 
-.PHONY: install demo test lint format clean
+.PHONY: install demo test docs lint format clean
 
 install: $(VENV)/installed
 
@@ -27,11 +27,18 @@ $(VENV)/linters: pyproject.toml | $(VENV)/installed
 	$(BIN)/pip install --quiet --group lint
 	touch $@
 
+$(VENV)/manual: pyproject.toml | $(VENV)/linters
+	$(BIN)/pip install --quiet --group docs
+	touch $@
+
 demo: install
 	$(BIN)/sparseconv demo
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+docs: $(VENV)/manual
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: $(VENV)/linters
 	$(BIN)/ruff check .

@@ -13,13 +13,17 @@ from sparseconv.io.cloud import Array
 
 
 class Sample(NamedTuple):
-    """A piece of a scene near the origin: ``xyz`` [N, 3], ``features`` [N, C], ``labels`` [N]."""
+    """A piece of a scene near the origin: ``xyz`` [N, 3], ``features`` [N, C], ``labels`` [N].
+
+    An augmentation is a function of a sample and a NumPy `Generator`, and leaves its input alone.
+    """
 
     xyz: Array
     features: Array
     labels: Array
 
     def take(self, rows: Array) -> Sample:
+        """A sample of the points with these numbers."""
         return Sample(*(array.take(rows, axis=0) for array in self))
 
 
@@ -28,6 +32,8 @@ Augmentation = Callable[[Sample, Generator], Sample]
 
 @dataclass(frozen=True)
 class Compose:
+    """Several augmentations in turn."""
+
     steps: Sequence[Augmentation]
 
     def __call__(self, sample: Sample, rng: Generator) -> Sample:

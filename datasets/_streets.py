@@ -28,6 +28,7 @@ class StreetScenes(Scenes):
 
     Each is ``length`` metres long, with about ``density`` points to a square metre of surface, and
     has the attribute ``intensity``. A scene depends on ``seed`` and its index, not on ``count``.
+    ``StreetScenes.classes`` names their codes.
     """
 
     classes = Classes(

@@ -59,24 +59,36 @@ class MinkUNet(nn.Module):
 
 
 class MinkUNet14(MinkUNet):
+    """`MinkUNet`, by default in the variant "MinkUNet14"."""
+
     _default = "MinkUNet14"
 
 
 class MinkUNet18(MinkUNet):
+    """`MinkUNet`, by default in the variant "MinkUNet18"."""
+
     _default = "MinkUNet18"
 
 
 class MinkUNet34(MinkUNet):
+    """`MinkUNet`, by default in the variant "MinkUNet34"."""
+
     _default = "MinkUNet34"
 
 
 class MinkUNet34C(MinkUNet):
+    """`MinkUNet`, by default in the variant "MinkUNet34C"."""
+
     _default = "MinkUNet34C"
 
 
 class MinkUNet50(MinkUNet):
+    """`MinkUNet`, by default in the variant "MinkUNet50"."""
+
     _default = "MinkUNet50"
 
 
 class MinkUNet101(MinkUNet):
+    """`MinkUNet`, by default in the variant "MinkUNet101"."""
+
     _default = "MinkUNet101"

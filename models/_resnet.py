@@ -55,20 +55,30 @@ class _Named(ResNet):
 
 
 class ResNet14(_Named):
+    """`ResNet` with 1, 1, 1 and 1 blocks."""
+
     _depths = 1, 1, 1, 1
 
 
 class ResNet18(_Named):
+    """`ResNet` with 2, 2, 2 and 2 blocks."""
+
     _depths = 2, 2, 2, 2
 
 
 class ResNet34(_Named):
+    """`ResNet` with 3, 4, 6 and 3 blocks."""
+
     _depths = 3, 4, 6, 3
 
 
 class ResNet50(_Named):
+    """`ResNet` with 3, 4, 6 and 3 bottleneck blocks."""
+
     _depths, _bottleneck = (3, 4, 6, 3), True
 
 
 class ResNet101(_Named):
+    """`ResNet` with 3, 4, 23 and 3 bottleneck blocks."""
+
     _depths, _bottleneck = (3, 4, 23, 3), True

@@ -65,3 +65,6 @@ VARIANTS: dict[str, Variant] = {
         for (layers, letter), up in _UP.items()
     },
 }
+"""The named shapes of `MinkUNet`: a small "MinkUNetTiny", and "MinkUNet14", "18", "34", "50" and
+"101". With other widths on the way up there are also "MinkUNet14A" to "14D", "18A", "18B", "18D"
+and "34A" to "34C"."""

@@ -1,6 +1,10 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""The manual's examples run, and its reference has every public name.
+
+`make docs` checks its links.
+"""
 
 import importlib.util
+import inspect
 import re
 import subprocess
 import sys
@@ -8,11 +12,16 @@ from pathlib import Path
 
 import pytest
 
+import sparseconv as sc
+from sparseconv.backends import torch_older
+from sparseconv.cli import main
+
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-# The first changes what `import` finds. The second needs a model, so tests/cli runs it.
-ELSEWHERE = ("minkowski.md", "segmentation.md")
-EXTRAS = ("onnx", "onnxruntime", "open3d")  # an example that needs an absent one is left out
+# The first changes what `import` finds, and the last has a test of its own. The second needs a
+# model, so tests/cli runs it.
+ELSEWHERE = ("minkowski.md", "segmentation.md", "tutorial.md")
+EXTRAS = ("onnx", "onnxruntime", "open3d")
 
 # What a reader of minkowski.md already has.
 MIGRANT = f"""
@@ -26,17 +35,24 @@ pathlib.Path("their_package.py").write_text("import MinkowskiEngine, MinkowskiOp
 """
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text("utf-8"), re.DOTALL)
+
+
+def run(page):
+    """An example that needs an absent extra or a newer torch is left out."""
+    absent = [name for name in EXTRAS if not importlib.util.find_spec(name)]
+    names = {}
+    for example in examples(page):
+        if not any(name in example for name in (*absent, *torch_older.LACKING)):
+            exec(example, names)
+    return names
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p not in ELSEWHERE])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in examples(page):
-        if all(importlib.util.find_spec(name) for name in EXTRAS if name in example):
-            exec(example, names)
+    run(page)
 
 
 def test_the_minkowski_examples_run(tmp_path):
@@ -44,16 +60,24 @@ def test_the_minkowski_examples_run(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=300)
 
 
-def anchors(path):
-    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+def test_the_tutorial_trains_and_deploys_a_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run("tutorial.md")
+    assert min(names["iou"].values()) > 0.8
+    deployed = names["classes"].indices(sc.io.read("labelled.laz").attributes["classification"])
+    assert (deployed == names["found"]).mean() > 0.999
+    (line,) = examples("tutorial.md", "sh")
+    assert main(line.split()[1:]) == 0
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_lead_somewhere(page):
-    path = PAGES[page]
-    prose = re.sub(r"```.*?```|`[^`]*`", "", path.read_text(), flags=re.DOTALL)
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = path.parent / file if file else path
-        assert target.exists(), file
-        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/reference/*.md")), ids=lambda p: p.stem)
+def test_every_public_name_is_in_the_reference(page):
+    """It leaves out whatever has no docstring."""
+    text = page.read_text("utf-8")
+    package = importlib.import_module(re.search(r"^::: (.*)", text, re.MULTILINE)[1])
+    public = {name: getattr(package, name) for name in package.__all__}
+    public = {name: thing for name, thing in public.items() if callable(thing)}
+    sources = {name: inspect.getsource(thing) for name, thing in public.items()}
+    assert not [name for name, source in sources.items() if not re.search(':\n    """', source)]
+    if listed := re.search(r"members: \[(.*)\]", text, re.DOTALL):  # which sets their order
+        assert sorted(re.findall(r"\w+", listed[1])) == sorted(public)

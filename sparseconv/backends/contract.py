@@ -19,6 +19,7 @@ Offsets = tuple[tuple[int, ...], ...]
 INT32 = torch.iinfo(torch.int32)
 MAX_ROWS = 2**30 - 1
 ALGORITHMS = ("coo_alg1", "coo_alg2", "coo_alg3", "coo_alg4", "csr_alg1", "csr_alg2", "csr_alg3")
+"""The vendors' algorithms that `spmm` takes by name."""
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

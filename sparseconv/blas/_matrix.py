@@ -53,14 +53,17 @@ class SparseMatrix:
 
     @property
     def values(self) -> Tensor:
+        """[nnz], or [B, nnz]."""
         return self._values
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of the values."""
         return self._values.dtype
 
     @property
     def device(self) -> torch.device:
+        """That of the values and the indices."""
         return self._structure.rows.device
 
     @property
@@ -70,7 +73,7 @@ class SparseMatrix:
 
     @property
     def rows(self) -> Tensor:
-        """A copy of each entry's row."""
+        """A copy of each entry's row, in the index type that was given."""
         return self._indices(self._structure.rows, self._shape[-2])
 
     @property
@@ -88,7 +91,7 @@ class SparseMatrix:
 
     @property
     def row_offsets(self) -> Tensor:
-        """Where each row's entries start: [M + 1], or [B, M + 1] where there is a `batch`."""
+        """Where each row of a CSR matrix starts: [M + 1], or [B, M + 1] with a `batch`."""
         if self._layout != "csr":
             raise ValueError("row_offsets: this matrix is in COO layout; call to_csr() first")
         offsets = self._structure.pattern.row_offsets.to(self._index_dtype, copy=True)
@@ -136,6 +139,7 @@ class SparseMatrix:
         return self._with(self._structure.merged.structure, values, self._shape, "csr")
 
     def to_dense(self) -> Tensor:
+        """A dense tensor of this shape."""
         merged = self.to_csr()
         values, (*batch, rows, cols) = merged._values, self._shape
         if merged._is_stacked:
@@ -171,7 +175,7 @@ class SparseMatrix:
         )
 
     def to_scipy(self) -> Any:
-        """A ``coo_array`` or a ``csr_array``. SciPy has no 16-bit types, so those are widened."""
+        """A ``coo_array`` or a ``csr_array``. It takes no batch, and widens 16-bit values."""
         from scipy import sparse
 
         if len(self._shape) == 3:

@@ -33,6 +33,8 @@ class Grid:
 
     Coordinates stay in input units, so they are multiples of the stride. ``batch_size`` defaults to
     the largest batch index plus one. A ``shape`` bounds the grid to so many cells from the origin.
+
+    A site that repeats, is off the stride or lies outside the shape raises.
     """
 
     __slots__ = ("_batch_size", "_origin", "_parent", "_shape", "_store", "_stride")
@@ -115,25 +117,28 @@ class Grid:
 
     @property
     def stride(self) -> tuple[int, ...]:
+        """The tensor stride along each axis."""
         return self._stride
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """The cells along each axis of a bounded grid, at its tensor stride."""
+        """The cells along each axis of a bounded grid, at its tensor stride, or None."""
         return None if self._shape is None else self._shape.sizes
 
     @property
     def parent(self) -> Grid | None:
-        """The grid that this one was strided from, where a transposed layer lands."""
+        """The grid that this one was strided from, where a transposed layer lands, or None."""
         return self._parent
 
     @property
     def device(self) -> torch.device:
+        """That of the coordinates."""
         sites = self._store.sites
         return self._origin[0].device if sites is None else sites.coords.device  # type: ignore[index]
 
     @property
     def batch_size(self) -> int:
+        """The number of samples, of which some may be empty."""
         if self._batch_size is None:
             source = self._parent if self._origin is None else self._origin[0]
             if source is not None:
@@ -146,7 +151,10 @@ class Grid:
 
     @property
     def batch_offsets(self) -> Tensor:
-        """int64 [batch_size + 1]: sample b has the rows from entry b up to entry b + 1."""
+        """int64 [batch_size + 1]: sample b has the rows from entry b up to entry b + 1.
+
+        It raises unless the rows are in order of sample.
+        """
         batch = self.coords[:, 0].contiguous()
         if (batch.diff() < 0).any():
             raise ValueError("batch_offsets needs rows in order of batch index, and these are not")
@@ -202,9 +210,11 @@ class Grid:
         return self._strided(checks.per_axis("stride", factor, len(self._stride)))._evaluated()
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Grid:
+        """This grid and its parents on ``device``."""
         return self._moved(lambda coords: coords.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Grid:
+        """The same in pinned memory."""
         return self._moved(Tensor.pin_memory)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Grid:

@@ -98,7 +98,9 @@ FORMATS = {
 def read(
     path: PathLike, *, columns: Sequence[str] | None = None, decimal: str | None = None
 ) -> PointCloud:
-    """Read a whole file. One that is damaged, cut off or ambiguous raises ``ValueError``.
+    """Read a whole file, in the format that its suffix names.
+
+    One that is damaged, cut off or ambiguous raises a ``ValueError`` that names the cause.
 
     ``columns`` names the columns of text, ``.bin`` files and plain arrays, x, y and z among them.
     ``decimal`` is the decimal mark of text, "." or ",". Other formats need neither and ignore both.
@@ -124,7 +126,10 @@ def require_content(path: Path) -> None:
 
 
 def write(path: PathLike, cloud: PointCloud) -> None:
-    """Write ``cloud``, leaving either the whole new file or what was there before."""
+    """Write ``cloud``, leaving either the whole new file or what was there before.
+
+    An attribute that the format cannot hold is refused by name.
+    """
     if not isinstance(cloud, PointCloud):
         raise TypeError(f"write: expected a PointCloud, got {type(cloud).__name__}")
     with writing(Path(path)) as put:

@@ -37,8 +37,9 @@ class Pointwise(nn.Module):
 class Sequential(nn.Sequential):
     """`torch.nn.Sequential`, in which torch's own layers act on the features.
 
-    Its group and instance norms work on each sample. Any other module gets the sparse tensor.
-    Wrap one that expects a matrix in `Pointwise`.
+    Its group and instance norms work on each sample, and its layers for dense tensors, such as
+    `Conv1d`, are refused. Any other module gets the sparse tensor. Wrap one that expects a matrix
+    in `Pointwise`.
     """
 
     def forward(self, x: Any) -> Any:
@@ -51,7 +52,7 @@ def _call(module: nn.Module, x: Any) -> Any:
     forward = type(module).forward
     if (
         not isinstance(x, SparseTensor)
-        or not forward.__module__.startswith("torch.nn.")
+        or not str(forward.__module__).startswith("torch.nn.")
         or forward is nn.Identity.forward
     ):
         return module(x)

@@ -87,7 +87,8 @@ class Conv(Convolution):
     """``y[q] = bias + sum over k of x[q + offset k] @ weight[k]``, in ``dims`` dimensions.
 
     At stride 1 the output has the input's sites; otherwise, the cells that they fall in.
-    With ``expand`` it has every site that a dense layer would reach.
+    With ``expand`` it has every site that a dense layer would reach. Its tensor stride is the
+    input's times ``stride``. ``weight`` is [K, in_channels / groups, out_channels].
     """
 
 
@@ -95,7 +96,7 @@ class ConvTranspose(Convolution):
     """``y[q] = bias + sum over k of x[q - offset k] @ weight[k]``, in ``dims`` dimensions.
 
     The output lands on the grid that the input was strided from. With ``expand`` it has every
-    site that a dense layer would reach instead.
+    site that a dense layer would reach instead. Its tensor stride is the input's over ``stride``.
     """
 
     _is_transposed = True

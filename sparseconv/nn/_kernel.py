@@ -18,6 +18,7 @@ class Kernel:
     """Distinct integer ``offsets`` [K, D], to pass in place of a layer's ``kernel_size``.
 
     They count steps of the tensor stride times the dilation. ``weight[k]`` goes with offset k.
+    The layer then takes no ``padding``.
     """
 
     offsets: Offsets

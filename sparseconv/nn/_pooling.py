@@ -34,6 +34,7 @@ class _Pool(Windowed):
         super().__init__(kernel_size, stride, dilation, expand, padding, dims)
 
     def forward(self, x: SparseTensor, onto: SparseTensor | Grid | None = None) -> SparseTensor:
+        """Pool ``x``. ``onto`` sets the output's sites and their order."""
         outputs = self._grids(x, onto)[1]
         return operations.pool(type(self).__name__, x, self._reduce, self._geometry, outputs)
 

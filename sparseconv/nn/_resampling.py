@@ -66,7 +66,7 @@ class Subdivide(_Resample):
     """Makes every child of each site, with a copy of its features.
 
     It divides the tensor stride by ``factor``, or along an axis of stride 1 multiplies the
-    coordinates. ``onto`` sets the output's sites instead.
+    coordinates. Called as ``layer(x, onto)``, it gives the sites of that tensor or grid instead.
     """
 
     def forward(self, x: SparseTensor, onto: SparseTensor | Grid | None = None) -> SparseTensor:

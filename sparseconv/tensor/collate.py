@@ -27,7 +27,9 @@ def collate(samples: Sequence[Any]) -> Any:
     Sparse tensors are stacked along the batch index. Tensors and arrays are joined along their
     first axis, numbers become a tensor, and anything else a list. An inverse map is also shifted,
     to index its sparse tensor once that is joined. It is one whose key or field is named
-    ``inverse``, or that names every row of a sparse tensor in each sample as `voxelize` does.
+    ``inverse``, or that names every row of a sparse tensor in order of first appearance, in each
+    sample, as `voxelize` does. Integers in a tuple that could be either labels or an inverse are
+    refused: use a dict.
     """
     if not len(samples):
         raise ValueError("collate: expected at least one sample")

@@ -19,7 +19,7 @@ def from_dense(
     stride: PerAxis = 1,
     origin: Sequence[int] | None = None,
 ) -> SparseTensor:
-    """The elements of ``dense`` [B, C, *shape] where the boolean ``mask`` [B, *shape] is true.
+    """The elements of ``dense`` [B, C, ...] where the boolean ``mask`` [B, ...] is true.
 
     By default that is wherever some channel is not zero. Index i becomes the site
     ``origin + i * stride``, and sites come in row-major order.

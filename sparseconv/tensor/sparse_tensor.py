@@ -62,6 +62,10 @@ class SparseTensor(_Fields):
 
     The first column of ``coords`` is the batch index. Rows keep their order. They may repeat only
     with ``reduce``, "mean", "sum", "max" or "first", which merges them into the first of each.
+    ``x.grid.lookup(coords)`` then has each given row's place.
+
+    ``stride``, ``batch_size`` and ``shape`` are those of the `Grid`. On a GPU, checking the
+    coordinates waits for the device once.
     """
 
     __slots__ = ("_features", "_grid")
@@ -124,6 +128,7 @@ class SparseTensor(_Fields):
 
     @property
     def features(self) -> Tensor:
+        """[N, C]. It can be assigned."""
         feats = self._features
         if isinstance(feats, Deferred) and not feats.is_computed:
             return feats.as_tensor()
@@ -135,6 +140,7 @@ class SparseTensor(_Fields):
 
     @property
     def grid(self) -> Grid:
+        """The sites, with the maps that were built on them."""
         return self._grid
 
     @grid.setter
@@ -144,26 +150,32 @@ class SparseTensor(_Fields):
 
     @property
     def coords(self) -> Tensor:
+        """int32 [N, 1 + D]. After a write to it, any use of the grid raises."""
         return self._grid.coords
 
     @property
     def stride(self) -> tuple[int, ...]:
+        """The tensor stride along each axis."""
         return self._grid.stride
 
     @property
     def batch_size(self) -> int:
+        """The number of samples, of which some may be empty."""
         return self._grid.batch_size
 
     @property
     def batch_offsets(self) -> Tensor:
+        """Where each sample's rows start, as in `Grid`."""
         return self._grid.batch_offsets
 
     @property
     def device(self) -> torch.device:
+        """That of the features and the coordinates."""
         return self._features.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of the features."""
         return self._features.dtype
 
     def __len__(self) -> int:
@@ -189,15 +201,19 @@ class SparseTensor(_Fields):
         return on_grid(features, self._grid.to(features.device, kwargs.get("non_blocking", False)))
 
     def cpu(self) -> SparseTensor:
+        """``to("cpu")``."""
         return self.to("cpu")
 
     def cuda(self, device: torch.device | int | None = None) -> SparseTensor:
+        """``to(device)``, by default the current GPU."""
         return self.to("cuda" if device is None else device)
 
     def clone(self) -> SparseTensor:
+        """A copy of the features, on the same grid."""
         return on_grid(self.features.clone(), self._grid)
 
     def detach(self) -> SparseTensor:
+        """The features without their gradient, on the same grid."""
         return on_grid(self.features.detach(), self._grid)
 
     def pin_memory(self) -> SparseTensor:
@@ -205,7 +221,7 @@ class SparseTensor(_Fields):
         return on_grid(self.features.pin_memory(), self._grid.pin_memory())
 
     def dense(self, shape: PerAxis | None = None, origin: Sequence[int] | None = None) -> Tensor:
-        """The contiguous tensor [batch_size, C, *shape] with site p at ``(p - origin) // stride``.
+        """The contiguous ``[batch_size, C, *shape]``, with site p at ``(p - origin) // stride``.
 
         ``origin`` defaults to zero, and ``shape`` to that of a bounded grid, or else to the least
         that holds every site.
@@ -214,7 +230,10 @@ class SparseTensor(_Fields):
         return scatter.to_dense(self._operand(), self._grid, layout)
 
     def __getitem__(self, index: Any) -> SparseTensor:
-        """``x[rows]`` or ``x[rows, channels]``, each a slice, a boolean mask or integers."""
+        """``x[rows]`` or ``x[rows, channels]``, each a slice, a boolean mask or integers.
+
+        One channel keeps its axis. A row may not stand twice.
+        """
         parts = index if isinstance(index, tuple) else (index, ...)
         if len(parts) != 2:
             raise IndexError(f"a SparseTensor has rows and channels, got {len(parts)} indices")
@@ -225,7 +244,10 @@ class SparseTensor(_Fields):
         return on_grid(selection.some_channels(feats, channels), grid)
 
     def sample(self, index: Any) -> SparseTensor:
-        """The sample ``index``, or those of a slice, a mask or a list, numbered from zero."""
+        """The sample ``index``, or those of a slice, a mask or a list, numbered from zero.
+
+        They keep their parent grids.
+        """
         grid, rows = selection.some_samples(self._grid, index)
         if grid.batch_size == 1:
             return on_grid(self.features.index_select(0, rows), grid)

@@ -62,8 +62,11 @@ def voxelize(
     int64 [P], such that ``x.features[inverse]`` has a row for each point.
 
     ``bounds`` is a lower and an upper corner. Voxels then count from the lower one, in a bounded
-    grid. Each sample keeps its first ``max_voxels``, and each voxel its first ``max_points``. A
-    point that has no voxel gets -1 in ``inverse``.
+    grid whose shape is ``(high - low) / voxel_size``, rounded, and points outside it are dropped.
+    Subtract the lower corner from the points that you give to `devoxelize` and `interpolate`.
+
+    Each sample keeps its first ``max_voxels``. Each voxel reduces its first ``max_points``, and
+    the others keep their voxel in ``inverse``. A point that has no voxel gets -1 there.
 
     With ``onto``, the voxels are the cells of that grid, at any tensor stride, and one that holds
     no point gets zeros.

@@ -176,7 +176,7 @@ def label_scans(
     probabilities: bool = False,
     memory: float = DEFAULT_MEMORY,
 ) -> dict[Path, Path]:
-    """What ``sparseconv segment`` does; returns each input file's output.
+    """What ``sparseconv segment`` does in one process; returns each input file's output.
 
     If any files fail, the rest are still labelled, and then a ``ValueError`` names every failure.
     """

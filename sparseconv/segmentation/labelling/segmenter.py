@@ -47,6 +47,7 @@ class Segmenter:
 
     @property
     def classes(self) -> Classes:
+        """The names and codes, in the order of the network's outputs."""
         return self._spec.classes
 
     @property
@@ -56,10 +57,12 @@ class Segmenter:
 
     @property
     def features(self) -> tuple[str, ...]:
+        """The names of those that the model takes."""
         return tuple(feature.name for feature in self._spec.features)
 
     @property
     def device(self) -> torch.device:
+        """Where the network runs."""
         return self._classifier.device
 
     def without(self, *features: str) -> Segmenter:
@@ -90,7 +93,10 @@ class Segmenter:
 
         Returns each point's class as its first listed code (int64 [N]), and the probability that
         the network gives that class (float32 [N]). A point that is not finite gets -1 and 0, and
-        one that is noise or withheld the label that it has, and 0. The options are `segment`'s.
+        one that is noise or withheld the label that it has, and 0.
+
+        The options are those of ``sparseconv segment``, and a cloud is read and checked as it is
+        there. Arrays are in metres unless ``units`` is given, and their geometry is not checked.
         """
         stated, spec = Conventions(units, up, intensity), self._spec
         if not isinstance(xyz, PointCloud):
