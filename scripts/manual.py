@@ -33,8 +33,8 @@ def converted(path: str) -> tuple[str, set[str]]:
         return f"# {path}\n\n````{language}\n{text}````\n", targets
 
     def moved(link: re.Match[str]) -> str:
-        if not link["file"]:
-            return link[0]
+        if not link["file"]:  # in a table, GitHub needs a bar escaped even in code
+            return link[0] if link[0].startswith("```") else link[0].replace("\\|", "|")
         target = posixpath.normpath(posixpath.join(posixpath.dirname(path), link["file"]))
         targets.add(target)
         return "](" + posixpath.relpath(place_of(target), posixpath.dirname(place_of(path)) or ".")
