@@ -52,14 +52,17 @@ def has_any_global_hooks() -> bool:
 
 _EDITED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _EDITED |= {"_backward_hooks", "_backward_pre_hooks"}
+_NOTHING: dict[str, Any] = {}  # one for all, since comparing snapshots waits on memory
+
+
+def names_of_children(module: nn.Module) -> list[str]:
+    return [*module._modules]
 
 
 def snapshot(state: dict[str, Any]) -> dict[str, Any]:
     """It equals a module's ``__dict__`` until something changes that a forward pass could read."""
-    return {
-        name: each.copy() if name in _EDITED or type(each) is list else each
-        for name, each in state.items()
-    }
+    copies = {name: [*each] for name, each in state.items() if type(each) is list}
+    return state | copies | {name: {**state[name]} or _NOTHING for name in _EDITED & state.keys()}
 
 
 @contextmanager

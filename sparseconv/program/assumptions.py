@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
-from sparseconv.backends.torch_internals import snapshot
+from sparseconv.backends.torch_internals import names_of_children, snapshot
 
 MISSING: Any = object()
 _requires_grad = attrgetter("requires_grad")
@@ -38,9 +38,11 @@ class Assumptions:
     def look_up(self, owner: Any, name: str) -> Any:
         """An item of a dict, or else an attribute. It is assumed to stay, or to stay MISSING."""
         find: Any = dict.get if type(owner) is dict else getattr
-        look = partial(find, owner, name, MISSING)
-        if (id(owner), name) not in self._lookups:
-            self._lookups[id(owner), name] = look
+        return self._assume((id(owner), name), partial(find, owner, name, MISSING))
+
+    def _assume(self, key: tuple[int, str], look: Callable[[], Any]) -> Any:
+        if key not in self._lookups:
+            self._lookups[key] = look
             self._found.append(look())
         return look()
 
@@ -54,6 +56,8 @@ class Assumptions:
         for module in part.modules():
             self.keep(vars(module))
             self.look_up(module, "__class__")
+            if isinstance(module, Iterable):  # equal dicts may differ in their order
+                self._assume((id(module), "the order"), partial(names_of_children, module))
             for value in vars(module).values():
                 is_ours = type(value).__module__.startswith("sparseconv.")
                 if is_ours and not callable(value) and hasattr(value, "__dict__"):

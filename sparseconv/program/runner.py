@@ -89,6 +89,7 @@ class Runner:
         device: torch.device,
         started: list[Run],
         is_first: bool,
+        is_replayed: bool,
     ) -> None:
         """Put the ``wanted`` features into ``values``. It takes the run out of ``started``.
 
@@ -107,7 +108,7 @@ class Runner:
                 del self._schedules[next(iter(self._schedules))]
 
         schedule = self._latest[1]
-        for piece in schedule:
+        for piece in () if is_replayed else schedule:  # then none of the model's code has run
             _check_residents(piece if isinstance(piece, Piece) else piece.piece, values)
         if not (started and schedule and started[0].compiled is schedule[0]):
             started.clear()

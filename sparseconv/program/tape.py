@@ -333,7 +333,9 @@ class Tape(Record):
         values = self._all_values()
         record = self._entries, self._opening, values
         is_first, self._is_first = self._is_first, False
-        self._runner.run(*record, wanted, self._updates, self.device, self._started, is_first)
+        self._runner.run(
+            *record, wanted, self._updates, self.device, self._started, is_first, self.is_replayed
+        )
         if self._counters:
             internals.add_each(self._counters, 1)
         for each in alive:

@@ -30,7 +30,8 @@ class Builder {
   int view(int map, View view);
   int offsets(const std::vector<int64_t>& offsets);
 
-  // The maps onto one grid, and all that derives from them, are made in one lane.
+  // The maps onto one grid, and all that derives from them, are made in one lane. That of a large
+  // kernel would hold the others up, so it has its own.
   Lane lane_of(int table);
 
   void lower(const Step& step);

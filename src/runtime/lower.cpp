@@ -107,8 +107,10 @@ int Builder::offsets(const std::vector<int64_t>& values) {
 }
 
 Lane Builder::lane_of(int table) {
+  constexpr int kMostSharing = 32;  // offsets
   const Lane next = Lane(kMaps + lanes_.size() % (kLastMaps + 1 - kMaps));
-  return lanes_.try_emplace(type(table).grid, next).first->second;
+  const int owner = type(table).size > kMostSharing ? table : type(table).grid;
+  return lanes_.try_emplace(owner, next).first->second;
 }
 
 void Builder::lower(const Step& step) {

@@ -12,7 +12,7 @@ namespace sparseconv::runtime {
 
 // Grids, maps and packed weights depend on no features, so their lanes run ahead of the main one.
 // Weight gradients have no lane of their own: beside the rest, they take as long and more memory.
-enum Lane { kMain, kGrids, kMaps, kLastMaps = kMaps + 4, kPacking, kLanes };
+enum Lane { kMain, kGrids, kMaps, kLastMaps = kMaps + 5, kPacking, kLanes };
 
 constexpr bool is_geometry(Lane lane) { return lane >= kGrids && lane <= kLastMaps; }
 

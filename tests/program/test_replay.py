@@ -107,6 +107,7 @@ CHANGES = {
     "a frozen weight": setting(lambda part: part[3].weight.requires_grad_(False)),
     "a weight": setting(lambda part: setattr(part[3], "weight", nn.Parameter(-part[0].weight))),
     "a layer": setting(lambda part: part.__setitem__(2, sc.nn.Tanh())),
+    "an order": setting(lambda part: part.add_module("2", part._modules.pop("2"))),
     "a hook": setting(lambda part: part[2].register_forward_hook(lambda _, __, y: y + y)),
 }
 
