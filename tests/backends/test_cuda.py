@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import sparseconv as sc
+import sparseconv.minkowski as ME
 from sparseconv import backends
 
 from support import PRECISIONS, assert_near, cloud, cuda_target, leaf, tf32
@@ -78,6 +79,20 @@ def test_going_by_halves_of_the_offsets_changes_no_bit(gpu, dtype):
         found.append([out, *torch.autograd.grad(out, y.features, torch.ones_like(out))])
     assert all(map(torch.equal, *found))
     assert torch.equal(found[1][0], net(x).features)
+
+
+@pytest.mark.parametrize(
+    ("rows", "a", "b"), [(0, 8, 8), (1, 3, 5), (700, 96, 20), (9000, 384, 256)]
+)
+@torch.no_grad()
+def test_linear_layers_with_no_gradient(gpu, precision, rows, a, b):
+    x = cloud(rows, a, gpu, precision.dtype, extent=40)
+    linear = sc.nn.Linear(a, b).to(gpu, precision.dtype)
+    want = x.features.double() @ linear.weight.double().T + linear.bias.double()
+    assert_near(linear(x).features, want, precision.tolerance)
+    pointwise = ME.MinkowskiConvolution(a, b, 1, dimension=3).to(gpu, precision.dtype)
+    want = x.features.double() @ pointwise.kernel.double()
+    assert_near(pointwise(ME.SparseTensor(x.features, x.coords)).F, want, precision.tolerance)
 
 
 def errors_in_fp32(layer, x):
