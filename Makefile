@@ -6,8 +6,9 @@ BIN := $(VENV)/bin
 # Build for the GPU that is here, and skip CUDA where there is none.
 ifeq ($(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9]'),)
 export SPARSECONV_CUDA ?= 0
-endif
+else
 export TORCH_CUDA_ARCH_LIST ?= native
+endif
 
 NATIVE := $(shell find src -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp tests/deploy/fuzz/*.cpp tests/deploy/fuzz/*.h)
