@@ -9,6 +9,19 @@ if(MSVC)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${host_options}>")
 endif()
 
+# Only Turing and Hopper have source of their own. The other targets' machine code is assembled from
+# Ampere's PTX where that is compiled anyway, which takes a sixth of the time of compiling it again.
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+if(80 IN_LIST CMAKE_CUDA_ARCHITECTURES)
+  foreach(architecture ${CMAKE_CUDA_ARCHITECTURES})
+    if(architecture MATCHES "^([0-9]+)-real$" AND CMAKE_MATCH_1 GREATER 80)
+      list(REMOVE_ITEM CMAKE_CUDA_ARCHITECTURES ${architecture})
+      set(has_ampere "$<AND:$<COMPILE_LANGUAGE:CUDA>,$<IN_LIST:80,$<TARGET_PROPERTY:CUDA_ARCHITECTURES>>>")
+      add_compile_options("$<${has_ampere}:--generate-code=arch=compute_80$<COMMA>code=sm_${CMAKE_MATCH_1}>")
+    endif()
+  endforeach()
+endif()
+
 add_library(kernels OBJECT curves.cu depthwise.cu device.cu executor.cu shared_kernels.cu gemm.cu
   batch_norm.cu coordinates.cu gather_gemm_scatter.cu implicit_gemm.cu weight_gradient_fp32.cu
   mend_groups.cu packed.cu pairs.cu pooling.cu runtime.cu sddmm.cu spmm.cu tiles.cu weight_gradient.cu)
@@ -47,7 +60,6 @@ if(SPARSECONV_PYTHON)
   pybind11_add_module(_cuda NO_EXTRAS ${SHARED_BINDINGS} ../bindings/cuda.cpp ../bindings/cusparse.cpp
     ../vendor/library.cpp)
   target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
   set_source_files_properties(../bindings/cuda.cpp PROPERTIES COMPILE_DEFINITIONS
     "SC_ARCHITECTURES=\"${architectures}\";SC_TOOLKIT=\"${NVCC_VERSION}\"")
   target_link_libraries(_cuda PRIVATE ${objects})
