@@ -160,7 +160,8 @@ def cmake(*arguments: str | Path) -> None:
         # CMake's own message is a paragraph, and a compiler's is a line.
         cause = r"(?m)^CMake Error.*:\n((?:  .*\n)+)|^(.*\b(?:error|fatal|Killed)[ :].*)"
         found = re.search(cause, output)
-        raise BuildError(" ".join((found[1] or found[2] if found else output[-300:]).split())[:400])
+        reason = (found[1] or found[2]) if found else output.strip().rpartition("\n")[2]
+        raise BuildError(" ".join(reason.split())[:400])
 
 
 class CMakeBuild(build_ext):

@@ -103,11 +103,13 @@ check_windows() {
   export WINEDLLOVERRIDES="msvcp140,vcruntime140,vcruntime140_1,ucrtbase=n,b;winedbg.exe=d"
   export SPARSECONV_RUN=$work/installed/bin/sparseconv-run.exe
   wine winecfg -v win10
-  wine "$work/python/python.exe" -c "$DESCRIBE" | tr -d '\r' | tee info.txt
+  # Under Wine, Python cannot write to a file that it is given as a stream.
+  run() { wine "$work/python/python.exe" "$@" < /dev/null 2>&1 | tr -d '\r'; }
+  run -c "$DESCRIBE" | tee info.txt
   grep -q 'thread$' info.txt
   [ $# -gt 0 ] || set -- "${KERNEL_TESTS[@]}" tests/backends/test_cpu_memory.py \
     tests/deploy/test_runner.py tests/deploy/test_stored.py
-  wine "$work/python/python.exe" -m pytest "$@" | cat  # Wine's Python cannot write to every file
+  run -m pytest "$@"
 }
 
 # A prefix with Debian's nlohmann/json alone, since the rest of /usr/include is Linux's.
