@@ -20,8 +20,9 @@ shift
 work=$(realpath -m "${PLATFORM_BUILD:-build}/$platform")
 KERNEL_TESTS=(tests/backends/test_cpu.py tests/backends/test_cpu_norm.py tests/blas/test_cpu.py)
 DESCRIBE="import sparseconv; print(sparseconv.backends.describe()['cpu back end'])"
+# A later safetensors needs more of Windows than Wine 8 has.
 TESTED_WITH=("${TORCH:-torch==2.9.1}" filelock fsspec jinja2 markupsafe mpmath==1.3.0 networkx sympy
-  typing-extensions 'numpy<2' 'scipy<1.14' safetensors pytest colorama iniconfig packaging pluggy pygments)
+  typing-extensions 'numpy<2' 'scipy<1.14' safetensors==0.4.3 pytest colorama iniconfig packaging pluggy pygments)
 
 # pip would choose dependencies for this system, so the arguments name them all.
 fetch_packages() {
@@ -102,6 +103,7 @@ check_windows() {
   export WINEPREFIX=$work/prefix WINEDEBUG=-all PYTHONPATH=$work/site
   export WINEDLLOVERRIDES="msvcp140,vcruntime140,vcruntime140_1,ucrtbase=n,b;winedbg.exe=d"
   export SPARSECONV_RUN=$work/installed/bin/sparseconv-run.exe
+  export KMP_AFFINITY=disabled  # Wine 8 cannot tell OpenMP where the cores are
   wine winecfg -v win10
   # Under Wine, Python cannot write to a file that it is given as a stream.
   run() { wine "$work/python/python.exe" "$@" < /dev/null 2>&1 | tr -d '\r'; }
