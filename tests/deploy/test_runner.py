@@ -1,5 +1,7 @@
 """The command line of sparseconv-run."""
 
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -70,17 +72,26 @@ def test_a_bad_input_leaves_the_old_output(tensors, message, source, tmp_path):
 
 def test_it_never_writes_over_its_inputs(source, path, tmp_path):
     path.write_bytes(SEGMENTER.read_bytes())
-    (link := tmp_path / "link").symlink_to(source)
+    link = tmp_path / "link"
+    # On Windows, a symbolic link takes a privilege.
+    (link.hardlink_to if sys.platform == "win32" else link.symlink_to)(source)
     before = source.read_bytes(), path.read_bytes()
     for target in (source, path, link):
         assert "would overwrite" in cases.run(path, source, target).stderr
     assert (source.read_bytes(), path.read_bytes()) == before
 
 
+def test_a_name_may_have_any_letters(source, tmp_path):
+    source, target = source.rename(tmp_path / "点云 é"), tmp_path / "облако"
+    assert cases.run(SEGMENTER, source, target).returncode == 0
+    assert {each.name for each in tmp_path.iterdir()} == {source.name, target.name}
+
+
 def test_an_output_keeps_its_permissions_and_leaves_nothing_beside_it(source, tmp_path):
     (target := tmp_path / "out").touch(0o600)
+    mode = target.stat().st_mode
     assert cases.run(SEGMENTER, source, target).returncode == 0
-    assert target.stat().st_mode & 0o777 == 0o600
+    assert target.stat().st_mode == mode
     assert "not a regular file" in cases.run(SEGMENTER, source, tmp_path).stderr
     assert "cannot write" in cases.run(SEGMENTER, source, tmp_path / "no" / "out").stderr
     assert {each.name for each in tmp_path.iterdir()} == {"in", "out"}
