@@ -245,6 +245,66 @@ def test_users_own_wiring_is_replayed(device, front, mode):
         assert any(each in net.blocks for each in calls) == (call < 2)
 
 
+def random_wiring(front, rng):
+    """A block with a random ``forward``: shared layers, tensors used twice, and writes in place."""
+    layers, norms = nn.ModuleList(), nn.ModuleList(nn.BatchNorm1d(4) for _ in range(3))
+    kinds = [front.layers(level) for level in range(2)]
+    levels, lines, has_gone_down = {"x": 0}, [], False
+    for index in range(rng.randint(6, 14)):
+        name, a = f"v{index}", rng.choice([*levels])
+        b, level = rng.choice([v for v in levels if levels[v] == levels[a]]), levels[a]
+        choice = rng.choice(["same", "same", "stride", "norm", "add", "cat", "in place"])
+        if a == "x" or choice == "same" or (choice == "stride" and has_gone_down and not level):
+            layers.append(rng.choice([kinds[level][0], front.layers(level)[0]]))
+            value = f"self.layers[{len(layers) - 1}]({a})"
+        elif choice == "stride":
+            layers.append(kinds[0][1 + level])
+            value, level, has_gone_down = f"self.layers[{len(layers) - 1}]({a})", 1 - level, True
+        else:
+            last = len(layers.append(nn.Linear(8, 4))) - 1
+            features = {
+                "norm": f"F.silu(self.norms[{rng.randrange(3)}]({a}.features))",
+                "add": f"{a}.features + {b}.features",
+                "cat": f"self.layers[{last}](torch.cat([{a}.features, {b}.features], 1))",
+                "in place": f"torch.tanh_(({a}.features + {a}.features).add_({b}.features))",
+            }[choice]
+            value = f"self.front.put({a}, {features})"
+        lines.append(f"    {name} = {value}")
+        levels[name] = level
+    results = ", ".join(rng.sample([*levels][1:], 2))
+    scope = {"F": F, "torch": torch}
+    exec("\n".join(["def forward(self, x):", *lines, f"    return {results}"]), scope)
+    block = type("Block", (nn.Module,), {"forward": scope["forward"]})()
+    block.front, block.layers, block.norms = front, layers, norms
+    return block
+
+
+class Around(nn.Module):
+    def __init__(self, front, block):
+        super().__init__()
+        self.first, self.block, self.last = front.layers(0)[0], block, front.layers(0)[0]
+
+    def forward(self, x, is_direct):
+        x = x if is_direct else self.first(x)
+        return [y.features for y in (*self.block(x), self.last(x))]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_wiring(device, seed):
+    rng, front = random.Random(seed), (Native, Minkowski, Spconv)[seed % 3]()
+    models = twins(
+        Around(front, random_wiring(front, rng)).to(device), [*OPTIMISERS][seed // 3 % 2]
+    )
+    for call in range(8):
+        x, shapes = cloud(rng.randint(30, 300), 4, device), rng.random()
+
+        def run(model, x=x, shapes=shapes, is_direct=call > 4):
+            random.seed(shapes)
+            return model(front.tensor(x), is_direct)
+
+        assert_same_step(*models, run)
+
+
 class Detector(nn.Module):
     """It writes to its argument and needs values, so only its stages can be replayed."""
 
