@@ -260,7 +260,7 @@ def wrap_custom_functions(wrap: Callable[..., Any] | None) -> None:
 
 
 def _wrap_lookups(wrap: Callable[..., Any] | None) -> None:
-    """The same where ``apply`` is C++ alone, which a module may have bound long ago.
+    """The same from torch 2.14 on, where ``apply`` is C++ alone, and may be bound already.
 
     It asks the class for ``setup_context``, then reads its arguments, then asks for ``forward``.
     """

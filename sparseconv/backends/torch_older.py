@@ -117,7 +117,7 @@ def using_tf32(allowed: bool) -> Iterator[None]:
 
 # Tools whose older versions cannot follow sparse tensors
 
-FIRST_VERSIONS = {"torch.func": "2.5", "torch.compile": "2.6", "torch.export": "2.8"}
+FIRST_VERSIONS = {"torch.func": "2.5", "torch.compile": "2.8", "torch.export": "2.8"}
 LACKING = frozenset(tool for tool, first in FIRST_VERSIONS.items() if torch.__version__ < first)
 
 

@@ -50,15 +50,16 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(channels, 3 * channels, bias, device, dtype)
         self.proj = nn.Linear(channels, channels, bias, device, dtype)
 
-    def _scope(self) -> Scope:
-        return Scope(self.window, self.shift, self.patch, self.curve, self.axes)
+    def _scope(self, **changes: Any) -> Scope:
+        own = {name: getattr(self, name) for name in ("window", "shift", "patch", "curve", "axes")}
+        return Scope(**{**own, **changes})  # torch 2.8 cannot compile `_replace`
 
     def forward(self, x: SparseTensor, **scope: Any) -> SparseTensor:
         """A ``window``, ``shift``, ``patch``, ``curve`` or ``axes`` holds for this call alone."""
         require_sparse("Attention", x)
         feats = convolution.operand("Attention", x._operand(), self.qkv.weight, self.channels)
         feats = computed(feats)  # first, since a program may find the sites as it runs
-        groups = self._scope()._replace(**scope).partition("Attention", x._grid)
+        groups = self._scope(**scope).partition("Attention", x._grid)
         # Sorting before the projection moves a third as much.
         packed = self.qkv(permuted(feats, groups.rows, groups.places))
         q, k, v = packed.unflatten(1, (3, self.heads, self.channels // self.heads)).unbind(1)
