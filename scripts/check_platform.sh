@@ -127,7 +127,7 @@ check_macos() {
   fetch_packages ziglang
   configure -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DSPARSECONV_LIBRARY=ON \
     -DCMAKE_CXX_COMPILER="$work/site/ziglang/zig;c++;-target;aarch64-macos" \
-    -DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY -DCMAKE_AR="$(command -v ar)" \
+    -DCMAKE_CXX_FLAGS=-c -DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY -DCMAKE_AR="$(command -v ar)" \
     -DCMAKE_RANLIB="$(command -v true)" -DCMAKE_INSTALL_NAME_TOOL="$(command -v true)" \
     -DCMAKE_PREFIX_PATH="$work/python;$(json_prefix)" -DCMAKE_BUILD_TYPE=None \
     -DPython_INCLUDE_DIR="$work/python/include/python3.12" -DPYTHON_MODULE_EXTENSION=.so
