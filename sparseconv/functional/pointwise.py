@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparseconv import backends
 from sparseconv.backends import contract
+from sparseconv.backends.torch_internals import is_forward_grad_enabled
 from sparseconv.functional.recording import Deferred, Operand, computed, recorder_of
 
 
@@ -45,6 +46,13 @@ def linear(feats: Operand, weight: Tensor, bias: Tensor | None, out_first: bool 
         if recorder is not None and (out := recorder.linear(feats, weight, bias, out_first)):
             return out
         feats = feats.computed()
-    if feats.is_cuda and not torch.is_grad_enabled():
+    if feats.is_cuda and _is_final():
         return backends.select(feats).linear(feats, weight, bias, out_first)
     return contract.linear(feats, weight, bias, out_first)
+
+
+def _is_final() -> bool:
+    """No gradient is needed, nor could a checkpoint need the same bits again with gradients."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return is_forward_grad_enabled() or torch.is_inference_mode_enabled()

@@ -220,8 +220,7 @@ __device__ void gather(const ImplicitGemm& p, typename S::Shared& shared, int pa
       shared.stages.commit_copies(turn);
     }
     next -= stages;
-    __syncwarp();
-    shared.segments.release(place.slot);
+    shared.segments.release_own(place.slot);
   }
 }
 
@@ -319,8 +318,7 @@ __device__ void multiply_job(typename S::Stages& ring, typename S::Stages::Turn&
       start_float_products<S>(ring.await_full(turn), first_row, stage > 0, kSplit ? own : sums);
       cute::warpgroup_wait<0>();
       pin(kSplit ? own : sums);
-      __syncwarp();  // one lane releases the stage for all that read it
-      ring.release(turn.slot);
+      ring.release_own(turn.slot);
       turn.advance();
 #pragma unroll
       for (int i = 0; i < (kSplit ? S::kWidth / 2 : 0); ++i) carry(own[0][i], sums[0][i]);
@@ -390,8 +388,8 @@ template <class S, bool Sums>
 __global__ void __launch_bounds__(kThreads, 1)
     convolve_sm90(const __grid_constant__ ImplicitGemm p) {
   auto& shared = shared_memory<typename S::Shared>();
-  shared.stages.initialise(32 + 1, S::kTakeTurns ? 4 : 8);
-  shared.segments.initialise(32 + 1, kGatherWarps);
+  shared.stages.initialise(32 + 1, sizeof(T) == 4 ? 2 * kWarpgroup : S::kTakeTurns ? 4 : 8);
+  shared.segments.initialise(32 + 1, 32 * kGatherWarps);
   if (threadIdx.x == 0) Barrier::init(shared.turns, 4), Barrier::init(shared.turns + 1, 4);
   if (threadIdx.x < S::kRows) shared.absent[threadIdx.x] = -1;
   publish_barriers();

@@ -51,12 +51,12 @@ struct Ring {
   uint64_t full[Slots], empty[Slots];
 
   // Warps share out the slots. With a slot for each lane, the lanes would take turns.
-  __device__ void initialise(int filling_arrivals, int reading_warps) {
+  __device__ void initialise(int filling_arrivals, int releasing_arrivals) {
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     for (int slot = warp; slot < Slots; slot += blockDim.x / 32) {
       if (!cute::elect_one_sync()) continue;
       Barrier::init(full + slot, filling_arrivals);
-      Barrier::init(empty + slot, reading_warps);
+      Barrier::init(empty + slot, releasing_arrivals);
     }
   }
 
@@ -83,9 +83,13 @@ struct Ring {
     return slots[turn.slot];
   }
 
+  // Arrives once for a warp whose wgmma has read the slot.
   __device__ void release(int slot) {
     if (threadIdx.x % 32 == 0) Barrier::arrive(empty + slot);
   }
+
+  // Arrives for each thread, where they have read the slot themselves.
+  __device__ void release_own(int slot) { Barrier::arrive(empty + slot); }
 
   __device__ void await_release(Turn turn) { Barrier::wait(empty + turn.slot, turn.phase); }
 };
