@@ -36,6 +36,9 @@ if(MSVC)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${MSVC_OPTIONS}>")
 else()
   set(WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+  if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+    list(APPEND WARNINGS -Wno-unused-private-field)  # some serve one device only
+  endif()
 endif()
 
 if(SPARSECONV_PYTHON)
