@@ -30,7 +30,7 @@ export CUDAHOSTCXX=$CXX
 export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL"
 
 # pip's own build environment has a new path each time, for which everything would compile again.
-pip install --quiet build auditwheel patchelf
+pip install --quiet build auditwheel patchelf wheel
 for stage in system wheel; do
   python - $stage <<'PYTHON'
 import subprocess, sys, build
@@ -42,4 +42,9 @@ subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", 
 PYTHON
 done
 python -m build --wheel --no-isolation --skip-dependency-check
+
+# This compiler gives all that it links a search path to its own folder.
+wheel unpack --dest unpacked dist/*.whl
+patchelf --remove-rpath unpacked/*/sparseconv/backends/*.so
+wheel pack --dest-dir dist unpacked/*
 auditwheel repair --strip --plat "manylinux_2_28_$machine" --only-plat --wheel-dir "$out" dist/*.whl
