@@ -26,7 +26,7 @@ from sparseconv.program.tape import Mark, Notes, Tape
 from sparseconv.program.wiring import is_library, only_wires
 from sparseconv.tensor.sparse_tensor import HasFeatures
 
-_MOST_FRAGMENTS, _LONGEST_WAIT = 8, 256
+_MOST_FRAGMENTS, _LONGEST_WAIT = 8, 1024
 
 
 class _Held(NamedTuple):
@@ -87,13 +87,16 @@ class Replayed:
         if self._wait:
             self._wait -= 1
             return call_usually(part, *args)
-        self._wait, self._patience = self._patience, min(2 * self._patience + 1, _LONGEST_WAIT)
         self._fragments.pop(key, None)
         out, fragment = _Lesson(tape, part, args[0]).learn(situation, self._is_sealed)
-        if fragment is not None:
-            self._fragments[key] = fragment
-            if len(self._fragments) > _MOST_FRAGMENTS:
-                del self._fragments[next(iter(self._fragments))]
+        # A lesson costs more than a call, and one that has failed will most likely fail again.
+        if fragment is None:
+            self._wait = self._patience = min(16 * self._patience + 15, _LONGEST_WAIT)
+            return out
+        self._wait, self._patience = self._patience, min(2 * self._patience + 1, _LONGEST_WAIT)
+        self._fragments[key] = fragment
+        if len(self._fragments) > _MOST_FRAGMENTS:
+            del self._fragments[next(iter(self._fragments))]
         return out
 
 

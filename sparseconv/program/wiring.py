@@ -182,7 +182,7 @@ class _Reader:
             return all(map(_is_constant, value))
         if id(value) in self._own or _is_constant(value):
             return True
-        if any(value is each for each in (*RECORDED, *_BUILTINS, *_ERRORS)):
+        if id(value) in map(id, (*RECORDED, *_BUILTINS, *_ERRORS)):
             return True
         if isinstance(value, type):
             return is_library(value) and hasattr(value, "features")

@@ -202,6 +202,7 @@ def test_two_threads_on_two_streams(gpu):
 
     threads = [threading.Thread(target=copy_context().run, args=(work, i)) for i in (0, 1)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
+    torch.cuda.synchronize()  # a call does not wait for its features, and this is another stream
     for results, expected in zip(got, want, strict=True):
         assert [torch.equal(result, expected) for result in results] == [True] * 20
 
