@@ -226,9 +226,8 @@ def test_runs_are_dealt_to_calls_of_a_kernel(monkeypatch, scope, most_sums):
 @pytest.mark.parametrize(
     "kernel", [torch_internals.FlashAttention, torch_internals.EfficientAttention]
 )
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 has no meta kernels for them")
 def test_the_gpu_s_kernels_are_called_as_this_torch_declares_them(kernel):
-    if kernel is torch_internals.FlashAttention and torch.__version__ < "2.5":
-        pytest.skip("torch 2.4 cannot run FlashAttention on meta tensors")
     x = torch.empty(10, 2, 16, dtype=torch.float16, device="meta")
     offsets = torch.empty(3, dtype=torch.int32, device="meta")
     out, log_sum, *seeds = kernel.forward(x, x, x, offsets, 6, 0.25)
