@@ -14,6 +14,7 @@ from sparseconv.backends.torch_older import refusing_older_tools
 
 MAX_DIMS = 7
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+PLAIN = Tensor, torch.nn.Parameter  # no subclass, which might redefine an operation
 PerAxis = int | Sequence[int]
 
 

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from sparseconv.backends._modules import UnavailableError, import_native
 from sparseconv.backends._options import CONVOLUTIONS, chosen
+from sparseconv.backends.checks import PLAIN
 from sparseconv.backends.contract import Backend, FusedNorm, Pattern, Sites, VendorLibrary
 from sparseconv.backends.cusparse import Cusparse
 from sparseconv.backends.native import Native
 from sparseconv.backends.torch_internals import allows_tf32, current_stream, raw_stream
 
 _MOST_KEPT_BYTES = 20 << 20
-_MOST_SMALL_WEIGHTS, _PLAIN = 1 << 17, (Tensor, torch.nn.Parameter)
+_MOST_SMALL_WEIGHTS = 1 << 17
 _LARGE_BYTES = 10 << 20  # from here on, torch gives a tensor a block of its own size
 
 
@@ -106,7 +107,7 @@ class Cuda(Native):
 
     def linear(self, feats: Tensor, weight: Tensor, bias: Tensor | None, out_first: bool) -> Tensor:
         """cuBLAS takes the host three times as long, which is what a small layer waits for."""
-        is_small = type(weight) in _PLAIN and 0 < weight.numel() <= _MOST_SMALL_WEIGHTS
+        is_small = type(weight) in PLAIN and 0 < weight.numel() <= _MOST_SMALL_WEIGHTS
         if (
             not is_small
             or self.target < 80

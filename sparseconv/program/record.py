@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparseconv.backends import torch_internals as internals
-from sparseconv.backends.checks import FLOATS
+from sparseconv.backends.checks import FLOATS, PLAIN
 from sparseconv.functional.recording import Operand
 from sparseconv.geometry.grid import Grid
 from sparseconv.geometry.rules import Reach, Rule
@@ -20,7 +20,7 @@ from sparseconv.program import operations as ops
 from sparseconv.program.pending import Pending
 from sparseconv.program.pieces import Entry
 from sparseconv.program.program import ABSENT, Kind
-from sparseconv.program.weights import PLAIN, Weights
+from sparseconv.program.weights import Weights
 
 _GRID, _MAP, _FEATURES, _ARRAY = Kind
 

@@ -127,11 +127,12 @@ def _replay(fragment: _Fragment, tape: Tape, x: Any, mark: Mark) -> list[Any] | 
         fragment.buffers
     ):
         return None
-    places, made = {0: x}, {}
+    places: dict[int, Any] = {0: x}
+    made: dict[int | None, Any] = {}
 
-    def tensor(held: Any) -> Any:
-        if not isinstance(held, _Held):
-            return held
+    def tensor(held: _Held | None) -> Any:
+        if held is None:
+            return None
         if held == (0, None):
             return x
         if held.number not in made:
@@ -177,6 +178,7 @@ class _Lesson:
         tape, part, assumptions = self._tape, self._part, Assumptions()
         if not only_wires(part, assumptions):
             return call_usually(part, self._x), None
+        # Only this call could change a sealed part's modules, so later ones need not check them.
         modules = Assumptions() if is_sealed else assumptions
         modules.keep_modules(part)
         entries, mark, dispatched = tape._entries, tape.mark(), tape.dispatched
@@ -191,14 +193,17 @@ class _Lesson:
         results = [*map(self._held, leaves)]
         is_all_recorded = tape._entries is entries and tape.dispatched == dispatched
         is_input_kept = self._held(self._x) == (0, None)
-        if not (is_all_recorded and is_input_kept and modules.hold() and assumptions.hold()):
+        if not (is_all_recorded and is_input_kept and assumptions.hold()):
+            return out, None
+        if is_sealed and not modules.hold():
             return out, None
         if self._is_lost or not self._can_copy(mark.entries, results):
             return out, None
         of_first_call = Assumptions()
         if self._calls:
             only_wires(self._calls[0].layer, of_first_call)
-            (Assumptions() if is_sealed else of_first_call).keep_modules(self._calls[0].layer)
+            if not is_sealed:
+                of_first_call.keep_modules(self._calls[0].layer)
         buffers = {*map(internals.storage_of, part.buffers())}
         made = (
             entries.copy(),

@@ -13,6 +13,7 @@ from torch import Tensor, is_grad_enabled
 
 from sparseconv.backends import torch_internals as internals
 from sparseconv.backends._options import chosen
+from sparseconv.backends.checks import PLAIN
 from sparseconv.backends.contract import DenseLayout, Norm, Tracking
 from sparseconv.backends.torch_internals import (
     count_dispatch_modes,
@@ -32,7 +33,7 @@ from sparseconv.program.pending import Pending, Proxy
 from sparseconv.program.program import ABSENT
 from sparseconv.program.record import Record
 from sparseconv.program.runner import Runner, Update
-from sparseconv.program.weights import PLAIN, Weights
+from sparseconv.program.weights import Weights
 
 _NO_NORM = (ABSENT,) * 4
 _ROW_BY_ROW = [Geometry(Window.box((1,) * dims, (1,) * dims), (1,) * dims) for dims in range(8)]

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparseconv.backends import torch_internals
+from sparseconv.backends.checks import PLAIN
 from sparseconv.program.pieces import Entry
 from sparseconv.program.program import ABSENT, Kind
-
-PLAIN = Tensor, nn.Parameter
 
 
 class Weights:
