@@ -4,6 +4,7 @@ from sparseconv.backends._plans import *
 from sparseconv.backends._shared import *
 from sparseconv.backends._shared import Settings, _Stream
 from sparseconv.backends.contract import Pattern
+from sparseconv.backends.native import Native
 
 architectures: str
 toolkit: str
@@ -30,23 +31,22 @@ def target(stream: _Stream, /) -> int: ...
 def kernel_target(major: int, code: int, has_hopper_kernels: bool, /) -> int: ...
 def new_stream(priority: int, beside: _Stream, /) -> int: ...
 def linear(
+    backend: Native,
     feats: Tensor,
     weight: Tensor,
     out_first: bool,
     bias: Tensor | None,
     out: Tensor,
     settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
     /,
-) -> int: ...
+) -> None: ...
 def cusparse_version() -> str: ...
 def spmm(
+    backend: Native,
     pattern: Pattern,
     values: Tensor,
     dense: Tensor,
     out: Tensor,
-    workspace: Tensor | None,
-    stream: _Stream,
+    settings: Settings,
     /,
-) -> int: ...
+) -> None: ...

@@ -1,8 +1,4 @@
-"""What `_cpu` and `_cuda` both define. The headers in src/common say what each does.
-
-A call that takes an optional workspace returns zero, the bytes that it lacked, or minus the view of
-the map that it lacked.
-"""
+"""What `_cpu` and `_cuda` both define. The headers in src/common say what each does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,6 +6,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from sparseconv.backends.contract import Epilogue, Links, Norm, Pattern, Sites
+from sparseconv.backends.native import Native
 
 _Stream: TypeAlias = tuple[int, int]
 
@@ -121,86 +118,60 @@ def write_reached(
     sites: Sites, rule: Reach, coords: Tensor, workspace: Tensor, stream: _Stream, /
 ) -> None: ...
 def order_along(
-    sites: Sites,
-    curve: Curve,
-    order: Tensor,
-    settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
-    /,
-) -> int: ...
+    backend: Native, sites: Sites, curve: Curve, order: Tensor, settings: Settings, /
+) -> None: ...
 def to_dense(
     feats: Tensor, sites: Sites, layout: DenseLayout, dense: Tensor, stream: _Stream, /
 ) -> None: ...
 def from_dense(
     dense: Tensor, sites: Sites, layout: DenseLayout, feats: Tensor, stream: _Stream, /
 ) -> None: ...
-def view_bytes(links: Links, view: int, /) -> int: ...
-def make_view(
-    links: Links,
-    view: int,
-    buffer: Tensor,
-    settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
-    /,
-) -> int: ...
 def convolve(
+    backend: Native,
     feats: Tensor,
-    more: Tensor | None,
     weight: Tensor,
-    groups: int,
-    transposed: bool,
     links: Links,
     epilogue: Epilogue,
-    out: Tensor,
+    groups: int,
+    transposed: bool,
     settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
     /,
-) -> int: ...
+) -> Tensor: ...
 def weight_gradient(
+    backend: Native,
     feats: Tensor,
     grad: Tensor,
     links: Links,
     out: Tensor,
     groups: int,
     settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
     /,
-) -> int: ...
+) -> None: ...
+def normalise(
+    backend: Native, feats: Tensor, norm: Norm, residual: Tensor | None, relu: bool, /
+) -> Tensor: ...
 def batch_norm(
+    backend: Native,
     feats: Tensor,
-    norm: Norm | None,
-    source: int,
+    norm: Norm,
     batches: Tensor | None,
     momentum: float | None,
     residual: Tensor | None,
     relu: bool,
-    out: Tensor,
-    statistics: Tensor | None,
-    settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
     /,
-) -> int: ...
+) -> tuple[Tensor, Tensor]: ...
+def batch_norm_again(
+    backend: Native, feats: Tensor, statistics: Tensor, relu: bool, /
+) -> Tensor: ...
 def batch_norm_backward(
+    backend: Native,
     feats: Tensor,
     out: Tensor | None,
     statistics: Tensor,
     grad: Tensor,
     relu: bool,
-    is_fixed: bool,
-    for_feats: Tensor,
-    for_weight: Tensor,
-    for_bias: Tensor,
-    for_residual: Tensor | None,
-    settings: Settings,
-    workspace: Tensor | None,
-    stream: _Stream,
     /,
-) -> int: ...
+) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
 
 class SavedProgram:
     weights: list[str]

@@ -19,13 +19,14 @@ from sparseconv.backends.contract import (
     check_entries,
     resolved,
 )
-from sparseconv.backends.cpu_memory import Pool
+from sparseconv.backends.cpu_memory import LEAST_BYTES, Pool
 from sparseconv.backends.native import Native
 from sparseconv.backends.torch_internals import is_transforming
 
 
 class Cpu(Native):
     name = "cpu"
+    large_bytes = LEAST_BYTES
 
     def __init__(self, core: ModuleType, device: torch.device) -> None:
         super().__init__(core, device)

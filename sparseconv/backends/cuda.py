@@ -19,7 +19,6 @@ from sparseconv.backends.torch_internals import allows_tf32, current_stream, raw
 
 _MOST_KEPT_BYTES = 20 << 20
 _MOST_SMALL_WEIGHTS = 1 << 17
-_LARGE_BYTES = 10 << 20  # from here on, torch gives a tensor a block of its own size
 
 
 def _rounded(size: int) -> int:
@@ -33,12 +32,15 @@ def _rounded(size: int) -> int:
 
 class Cuda(Native):
     name = "cuda"
+    large_bytes = 10 << 20  # from here on, torch gives a tensor a block of its own size
 
     def __init__(self, core: ModuleType, device: torch.device) -> None:
         super().__init__(core, device)
         self._index = device.index
         self._cusparse = Cusparse(core, partial(current_stream, device.index))
-        self._settings = cache(core.Settings)
+        self._settings = cache(
+            lambda target, tf32, name: core.Settings(target, tf32, CONVOLUTIONS.index(name))
+        )
         self._scratch: dict[int, Tensor] = {}
         # The kernels of an older target run too, which is how tests reach them.
         self.target: int = core.target(self.stream())
@@ -62,31 +64,32 @@ class Cuda(Native):
                 f"{self.device} runs those for sm_{self.target}"
             )
         tf32 = dtype is torch.float32 and allows_tf32()
-        return self._settings(self.target, tf32, CONVOLUTIONS.index(chosen().convolution))
+        return self._settings(self.target, tf32, chosen().convolution)
 
     def workspace(self, size: int) -> Tensor:
-        return super().workspace(_rounded(size) if size >= _LARGE_BYTES else size)
+        return super().workspace(_rounded(size) if size >= self.large_bytes else size)
 
     def matrix(self, like: Tensor, rows: int, cols: int) -> Tensor:
-        if rows * cols * like.itemsize < _LARGE_BYTES:
+        if rows * cols * like.itemsize < self.large_bytes:
             return like.new_empty(rows, cols)
         return like.new_empty(_rounded(rows * cols)).resize_(rows, cols)
 
-    def scratch(self, stream: tuple[int, int], size: int = 0) -> Tensor | None:
+    def scratch(self, stream: tuple[int, int], size: int) -> Tensor:
         """Allocating would cost as much as the call, so each stream keeps its own.
 
-        Calls hold the GIL, so threads that share a stream take turns with it.
+        Launches hold the GIL, so threads that share a stream take turns with it.
         """
         # A graph may be replayed on any stream, so it needs memory of its own. The default
         # stream cannot be captured.
         if size > _MOST_KEPT_BYTES or (stream[1] and torch.cuda.is_current_stream_capturing()):
-            return super().scratch(stream, size)
-        if size:
+            return self.workspace(size)
+        memory = self._scratch.get(stream[1])
+        if memory is None or memory.numel() < size:
             # On the current stream it would be cut from some large freed block, and keep all of it.
             with torch.cuda.stream(self._quiet):
                 self._scratch[stream[1]] = memory = self.workspace(size)
             memory.record_stream(torch.cuda.current_stream(self.device))
-        return self._scratch.get(stream[1])
+        return memory
 
     def operand(self, matrix: Tensor) -> Tensor:
         """Contiguous from a 16-byte boundary."""
@@ -116,16 +119,14 @@ class Cuda(Native):
         ):
             return super().linear(feats, weight, bias, out_first)
         out = self.matrix(feats, feats.shape[0], weight.shape[not out_first])
-        self.run(
-            self.core.linear, None, feats, weight, out_first, bias, out, self.settings(feats.dtype)
-        )
+        self.core.linear(self, feats, weight, out_first, bias, out, self.settings(feats.dtype))
         return out
 
     def fused_norm(self, feats: Tensor) -> FusedNorm | None:
         return None if feats.dtype is torch.float64 else self
 
     def multiply(self, pattern: Pattern, values: Tensor, dense: Tensor, out: Tensor) -> None:
-        self.run(self.core.spmm, None, pattern, values, dense, out)
+        self.core.spmm(self, pattern, values, dense, out, self.any_settings)
 
     def library(self, algorithm: str | None) -> VendorLibrary | None:
         return self._cusparse if algorithm or chosen().spmm == "cusparse" else None

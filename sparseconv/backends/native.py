@@ -1,12 +1,11 @@
 """What the CPU and CUDA back ends share: their native modules declare the same functions.
 
-Everything is allocated here, through torch. The native side sees pointers and sizes.
+Everything is allocated through torch. The kernels see pointers and sizes.
 """
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -33,14 +32,12 @@ from sparseconv.backends.contract import (
     batch_of,
     cell_overflow,
     most_on_lattice,
-    output_channels,
     reach_overflow,
     resolved,
 )
 from sparseconv.backends.curves import deciding_levels
 
 STATISTICS = 5  # rows that a norm keeps of a batch. The mean and the unbiased variance come first.
-_BATCH, _RUNNING, _GIVEN = range(3)  # where a norm's kernel gets them
 _most_on_lattice = cache(most_on_lattice)
 
 
@@ -55,6 +52,10 @@ def _offsets_on(device: torch.device, offsets: Offsets) -> tuple[Tensor, bool]:
 
 
 class Native(Backend, FusedNorm):
+    """A native function that is given this object calls its first few methods."""
+
+    large_bytes: int  # a smaller result is simply torch's `new_empty`
+
     def __init__(self, core: ModuleType, device: torch.device) -> None:
         self.core, self.device = core, device
         self.any_settings = core.Settings(0, False, 0)  # for calls that multiply no matrices
@@ -68,7 +69,7 @@ class Native(Backend, FusedNorm):
         return self.any_settings
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(size=shape, dtype=dtype, device=self.device)  # quicker with the name
 
     def workspace(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -77,24 +78,9 @@ class Native(Backend, FusedNorm):
         """Memory for a result that has a row or a column for each site."""
         return self.empty(rows, cols, dtype=like.dtype)
 
-    def scratch(self, stream: tuple[int, int], size: int = 0) -> Tensor | None:
+    def scratch(self, stream: tuple[int, int], size: int) -> Tensor:
         """At least ``size`` bytes, for the length of one native call."""
-        return self.workspace(size) if size else None
-
-    def run(self, op: Callable[..., int], links: Any, *args: Any) -> None:
-        """Call ``op`` until it has all that it asks for: a workspace, or a view of ``links``."""
-        stream = self.stream()
-        scratch = self.scratch(stream)
-        while lacking := op(*args, scratch, stream):
-            if lacking > 0:
-                scratch = self.scratch(stream, lacking)
-            else:
-                links.views[-lacking] = self._view(links, -lacking)
-
-    def _view(self, links: Links, kind: int) -> Tensor:
-        view = self.workspace(self.core.view_bytes(links, kind))
-        self.run(self.core.make_view, None, links, kind, view, self.any_settings)
-        return view
+        return self.workspace(size)
 
     def hash(self, sites: Sites, survey: Tensor | None = None) -> None:
         """Build the hash table of ``sites``."""
@@ -144,7 +130,7 @@ class Native(Backend, FusedNorm):
             (_, *least), (last_sample, *most) = sites.box
             levels = deciding_levels(least, most, curve.stride)
             native = self.core.Curve(*curve, levels, last_sample.bit_length())
-            self.run(self.core.order_along, None, sites, native, order, self.any_settings)
+            self.core.order_along(self, sites, native, order, self.any_settings)
         return order
 
     def neighbours(
@@ -183,10 +169,10 @@ class Native(Backend, FusedNorm):
         groups: int = 1,
         transposed: bool = False,
     ) -> Tensor:
-        out = self.matrix(feats, links.table.shape[1], output_channels(weight, groups, transposed))
-        operands = feats, None, weight, groups, transposed, links, epilogue
-        self.run(self.core.convolve, links, *operands, out, self.settings(feats.dtype))
-        return out
+        settings = self.settings(feats.dtype)
+        return self.core.convolve(
+            self, feats, weight, links, epilogue, groups, transposed, settings
+        )
 
     def weight_gradient(
         self,
@@ -203,42 +189,28 @@ class Native(Backend, FusedNorm):
         else:
             out = self.empty(offsets, inputs, outputs, dtype=dtype)
         settings = self.settings(feats.dtype)
-        self.run(self.core.weight_gradient, links, feats, grad, links, out, groups, settings)
+        self.core.weight_gradient(self, feats, grad, links, out, groups, settings)
         return out
 
     def fused_norm(self, feats: Tensor) -> FusedNorm | None:
         return self
 
     def normalise(self, feats: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tensor:
-        return self._norm(feats, None, norm, _RUNNING, None, None, residual, relu)
+        return self.core.normalise(self, feats, norm, residual, relu)
 
     def batch_norm(
         self, feats: Tensor, norm: Norm, tracking: Tracking, residual: Tensor | None, relu: bool
     ) -> tuple[Tensor, Tensor]:
-        statistics = feats.new_empty(STATISTICS, feats.shape[1], dtype=accumulator(feats.dtype))
-        return self._norm(feats, statistics, norm, _BATCH, *tracking, residual, relu), statistics
+        batches, momentum = tracking
+        return self.core.batch_norm(self, feats, norm, batches, momentum, residual, relu)
 
     def batch_norm_again(self, feats: Tensor, statistics: Tensor, relu: bool) -> Tensor:
-        return self._norm(feats, statistics, None, _GIVEN, None, None, None, relu)
-
-    def _norm(self, feats: Tensor, statistics: Tensor | None, *args: Any) -> Tensor:
-        out = self.matrix(feats, *feats.shape)
-        self.run(self.core.batch_norm, None, feats, *args, out, statistics, self.any_settings)
-        return out
+        return self.core.batch_norm_again(self, feats, statistics, relu)
 
     def batch_norm_backward(
         self, feats: Tensor, out: Tensor | None, statistics: Tensor, grad: Tensor, relu: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        rows, channels = feats.shape
-        inputs = feats, out, statistics, grad, relu, False
-        results = (
-            self.matrix(feats, rows, channels),
-            statistics.new_empty(channels),
-            statistics.new_empty(channels),
-        )
-        gated = None if out is None else self.matrix(feats, rows, channels)
-        self.run(self.core.batch_norm_backward, None, *inputs, *results, gated, self.any_settings)
-        return *results, grad if gated is None else gated
+        return self.core.batch_norm_backward(self, feats, out, statistics, grad, relu)
 
     def spmm(self, pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
         values, operand = self.operand(resolved(values)), self.operand(resolved(dense))

@@ -129,6 +129,16 @@ inline void read(py::handle tensor, Matrix& out) {
   out.rows = rows, out.cols = int(cols);
 }
 
+// An input whose tensor is needed too, since results are made like it.
+struct Input : Matrix {
+  py::handle tensor;
+};
+
+inline void read(py::handle tensor, Input& out) {
+  read(tensor, static_cast<Matrix&>(out));
+  out.tensor = tensor;
+}
+
 inline void read(py::handle tensor, Weights& out) {
   read_strided(tensor, out);
   const auto size = shape<3>(tensor), stride = integers<3>(SC_CALL(tensor, "stride"));
@@ -187,6 +197,25 @@ inline void read(py::handle epilogue, Epilogue& out) {
 std::optional<void*> enter(int device);
 void leave(void* previous) noexcept;
 
+// The device of a stream, given as two integers, is current for as long as this lives.
+class OnDevice {
+ public:
+  const Stream stream;
+
+  explicit OnDevice(const py::object& pair) : OnDevice(integers<2>(pair)) {}
+  OnDevice(const OnDevice&) = delete;
+
+  ~OnDevice() {
+    if (previous_) leave(*previous_);
+  }
+
+ private:
+  explicit OnDevice(std::array<int64_t, 2> pair)
+      : stream{int(pair[0]), uintptr_t(pair[1])}, previous_(enter(stream.device)) {}
+
+  std::optional<void*> previous_;
+};
+
 }  // namespace sparseconv::bindings
 
 namespace pybind11::detail {
@@ -210,19 +239,12 @@ struct type_caster<sparseconv::Stream> {
   PYBIND11_TYPE_CASTER(sparseconv::Stream, const_name("tuple[int, int]"));
 
   bool load(handle source, bool) {
-    const auto [device, stream] =
-        sparseconv::bindings::integers<2>(reinterpret_borrow<object>(source));
-    value = {int(device), uintptr_t(stream)};
-    previous_ = sparseconv::bindings::enter(value.device);
+    value = device_.emplace(reinterpret_borrow<object>(source)).stream;
     return true;
   }
 
-  ~type_caster() {
-    if (previous_) sparseconv::bindings::leave(*previous_);
-  }
-
  private:
-  std::optional<void*> previous_;
+  std::optional<sparseconv::bindings::OnDevice> device_;
 };
 
 }  // namespace pybind11::detail

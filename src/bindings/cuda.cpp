@@ -31,5 +31,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("new_stream", &new_stream);
   module.def("linear", &bindings::with_context<linear, Matrix, Floats, bool, Floats, Matrix>);
   bindings::define_cusparse(module);
-  module.def("spmm", &blas::spmm);
+  module.def(
+      "spmm",
+      &bindings::with_context<blas::spmm, Pattern, blas::Vectors, blas::Matrices, blas::Matrices>);
 }

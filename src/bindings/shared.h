@@ -28,8 +28,7 @@ void define_shared(py::module_& module, const Extra&... extra) {
   module.def("write_reached", &write_reached, extra...);
   py::class_<Curve>(module, "Curve", py::module_local())
       .def(py::init<bool, Steps, Steps, uint32_t, int>());
-  module.def("order_along", &with_context<order_along, Sites, const Curve&, Ptr<int64_t>>,
-             extra...);
+  module.def("order_along", &with_context<order_along, Sites, const Curve&, Ptr<int64_t>>);
   py::class_<DenseLayout>(module, "DenseLayout", py::module_local())
       .def(py::init<int, Sizes, Sizes, Sizes, bool>());
   module.def("to_dense", &to_dense, extra...);
@@ -41,7 +40,7 @@ void define_shared(py::module_& module, const Extra&... extra) {
   module.def("sddmm", &blas::sddmm, extra...);
   module.def("row_argmax", &row_argmax, extra...);
   module.def("route", &route, extra...);
-  define_operations(module, extra...);
+  define_operations(module);
   define_runtime(module);
   define_saved(module);
 }

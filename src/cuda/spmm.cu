@@ -150,21 +150,17 @@ Subwarp subwarp_for(int64_t terms, int64_t vectors) {
 
 }  // namespace
 
-Shortfall spmm(Pattern pattern, Vectors values, Matrices dense, Matrices out, Bytes workspace,
-               Stream stream) {
-  if (out.rows == 0) return 0;
+void spmm(Pattern pattern, Vectors values, Matrices dense, Matrices out, Context& context) {
+  if (out.rows == 0) return;
   const int64_t count = pattern.num_entries / kRun;
-  const Matrices runs{workspace.data, values.type, out.count, count * out.cols, count, out.cols};
-  const Product product{pattern, values, dense, runs, out};
-  Shortfall shortfall = 0;
+  const Stream stream = context.stream;
   with_vector(out.type, out.cols, [&](auto zero, auto length) {
     using T = decltype(zero);
     constexpr int N = decltype(length)::value;
-    const size_t needed = runs.count * runs.stride * sizeof(Accumulator<T>);
-    if (needed > size_t(workspace.size)) {
-      shortfall = needed;
-      return;
-    }
+    void* sums = context.take<Accumulator<T>>(out.count * count * out.cols);
+    if (context.is_dry) return;
+    const Matrices runs{sums, values.type, out.count, count * out.cols, count, out.cols};
+    const Product product{pattern, values, dense, runs, out};
     const int64_t vectors = out.cols / N;
     Subwarp subwarp = subwarp_for(kRun, vectors);
     launch_places<sum_runs<T, N>>(count, vectors << subwarp.bits, out.count, stream, product,
@@ -173,7 +169,6 @@ Shortfall spmm(Pattern pattern, Vectors values, Matrices dense, Matrices out, By
     launch_places<sum_rows<T, N>>(out.rows, vectors << subwarp.bits, out.count, stream, product,
                                   subwarp);
   });
-  return shortfall;
 }
 
 }  // namespace sparseconv::blas

@@ -6,11 +6,7 @@
 
 namespace sparseconv::blas {
 
-// Zero if the work was queued. Otherwise nothing was done, and this many bytes are needed.
-using Shortfall = size_t;
-
 // `values` has the accumulator's type. `dense` and `out` start on a 16-byte boundary.
-Shortfall spmm(Pattern pattern, Vectors values, Matrices dense, Matrices out, Bytes workspace,
-               Stream stream);
+void spmm(Pattern pattern, Vectors values, Matrices dense, Matrices out, Context& context);
 
 }  // namespace sparseconv::blas
