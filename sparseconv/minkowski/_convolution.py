@@ -68,7 +68,9 @@ def _over_window(
 ) -> SparseTensor:
     inputs, manager, geometry = x._x._grid, x._manager, generator._geometries[transposed]
     outputs = inputs if key is x.coordinate_map_key else manager._grid(key)
-    return on_map(operations.convolve(*operands, geometry, inputs, outputs, groups), key, manager)
+    feats, kernel, bias = operands
+    out = operations.convolve(feats, kernel, bias, geometry, inputs, outputs, groups)
+    return on_map(out, key, manager)
 
 
 def _uniform(layer: nn.Module, fan: int) -> None:
@@ -110,7 +112,7 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
         self.in_channels = checks.positive("in_channels", in_channels)
         unused_head = self.use_mm and not is_transpose and out_channels == 0
         self.out_channels = 0 if unused_head else checks.positive("out_channels", out_channels)
-        shape = self._kernel_shape(self.in_channels, self.out_channels)
+        shape = self._kernel_shape((self.in_channels, self.out_channels))
         self.kernel = nn.Parameter(torch.empty(shape))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(1, out_channels)) if bias else None
@@ -120,7 +122,7 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
         else:  # a subclass's own version need not take the argument
             self.reset_parameters()
 
-    def _kernel_shape(self, *channels: int) -> tuple[int, ...]:
+    def _kernel_shape(self, channels: tuple[int, ...]) -> tuple[int, ...]:
         return channels if self.use_mm else (self.kernel_generator.kernel_volume, *channels)
 
     def reset_parameters(self, is_transpose: bool = False) -> None:
@@ -137,7 +139,7 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
             )
         key, transposed = input.coordinate_map_key, self.is_transpose
         kernel, bias = weight_and_bias(self, "kernel")
-        shape = self._kernel_shape(*kernel.shape[-2:])  # users assign kernels of other widths
+        shape = self._kernel_shape(kernel.shape[-2:])  # users assign kernels of other widths
         operands = _operands(name, input, kernel, bias, shape, shape[-2])
         if self.use_mm:
             out = pointwise.linear(*operands, out_first=False)

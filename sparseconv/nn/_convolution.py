@@ -63,8 +63,9 @@ class Convolution(Windowed):
     def forward(self, x: SparseTensor, onto: SparseTensor | Grid | None = None) -> SparseTensor:
         """Convolve ``x``. ``onto`` sets the output's sites and their order."""
         inputs, outputs = self._grids(x, onto)
-        operands = self._operands(x._operand())
-        return operations.convolve(*operands, self._geometry, inputs, outputs, self.groups)
+        feats, weight, bias = self._operands(x._operand())
+        geometry, groups = self._geometry, self.groups
+        return operations.convolve(feats, weight, bias, geometry, inputs, outputs, groups)
 
     def _operands(self, feats: Operand) -> tuple[Operand, Tensor, Tensor | None]:
         """The features, weight and bias, checked."""

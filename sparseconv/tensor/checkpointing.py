@@ -12,8 +12,10 @@ from sparseconv.backends.torch_internals import is_forward_grad_enabled
 
 
 def is_reentrant() -> bool:
-    """Whether such a checkpoint is running its forward pass, given that gradients are off."""
-    if is_dynamo_compiling() or is_forward_grad_enabled() or torch.is_inference_mode_enabled():
+    """Whether such a checkpoint is running its forward pass."""
+    if is_dynamo_compiling() or is_forward_grad_enabled():
+        return False
+    if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return False
     frame: FrameType | None = sys._getframe()
     while frame is not None:  # torch's own, or a copy of it such as DeepSpeed's

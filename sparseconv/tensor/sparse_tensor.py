@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
-from sparseconv.backends.torch_internals import pytree
+from sparseconv.backends.torch_internals import is_forward_grad_enabled, pytree
 from sparseconv.backends.torch_older import refusing_older_tools
 from sparseconv.functional import pointwise, recording
 from sparseconv.functional.pooling import group_matrix
@@ -97,7 +98,7 @@ class SparseTensor(_Fields):
         elif stride != 1 or batch_size is not None or shape is not None:
             raise ValueError("SparseTensor: a Grid has its own stride and batch_size, and shape")
         self._features, self._grid = _fitting(features, sites), sites
-        if not torch.is_grad_enabled() and checkpointing.is_reentrant():
+        if checkpointing.is_reentrant():
             self._is_checkpointed = True
 
     def _outline(self, numbers: Mapping[Any, int]) -> Any:
@@ -355,9 +356,9 @@ def on_grid(features: Operand, grid: Grid) -> SparseTensor:
     """A tensor from features that are known to fit ``grid``."""
     x = object.__new__(SparseTensor)
     x._features, x._grid = features, grid
-    if isinstance(features, Deferred) or torch.is_grad_enabled():
+    if is_dynamo_compiling() or is_forward_grad_enabled():  # then no autograd function is running
         return x
-    if checkpointing.is_reentrant():
+    if checkpointing.is_reentrant() and not isinstance(features, Deferred):
         x._is_checkpointed = True
     return x
 
