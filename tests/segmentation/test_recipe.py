@@ -105,6 +105,19 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(shape
     assert not orthogonalised(0 * matrices).any()
 
 
+def test_muon_moves_each_weight_as_if_it_were_alone(device):
+    shapes = (27, 4, 16), (8, 16, 16), (8, 16, 16), (1, 6, 16), (1, 16, 24)
+    together = [torch.randn(shape, device=device) for shape in shapes]
+    alone = [weight.clone() for weight in together]
+    for first, second in zip(together, alone, strict=True):
+        first.grad = second.grad = torch.randn_like(first)
+    for weights in (together, *([weight] for weight in alone)):
+        optimizer = Muon(weights, weight_decay=0.2)
+        optimizer.param_groups[0]["lr"] = 0.1
+        optimizer.step()
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
+
+
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
 def test_muon_steps_as_torch_s_does_on_a_matrix():
     generator = torch.Generator().manual_seed(0)

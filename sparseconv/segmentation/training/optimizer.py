@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 _MOMENTUM = 0.9
 _ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.7750, 2.0315)
@@ -27,15 +28,18 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        by_shape = defaultdict(list)
+        batches = defaultdict(list)
         for weight in group["params"]:
-            by_shape[weight.shape].append(weight)
-        for weights in by_shape.values():
-            directions = torch.stack([self._direction(weight).flatten(0, 1) for weight in weights])
-            size = _SIZE_OF_A_STEP * math.sqrt(max(directions.shape[1:]))
-            for weight, step in zip(weights, orthogonalised(directions), strict=True):
+            # A GPU waits for launches, so its matrices share a batch whatever their rows. The
+            # zeros that fill them up change no singular value.
+            batches[weight.shape[2] if weight.is_cuda else weight.shape].append(weight)
+        for weights in batches.values():
+            directions = [self._direction(weight).flatten(0, 1) for weight in weights]
+            steps = orthogonalised(pad_sequence(directions, batch_first=True))
+            for weight, direction, step in zip(weights, directions, steps, strict=True):
+                size = _SIZE_OF_A_STEP * math.sqrt(max(direction.shape))
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(step.reshape(weight.shape), alpha=group["lr"] * size)
+                weight.sub_(step[: len(direction)].reshape(weight.shape), alpha=group["lr"] * size)
 
     def _direction(self, weight: Tensor) -> Tensor:
         """Nesterov's."""
