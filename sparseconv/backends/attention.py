@@ -43,12 +43,11 @@ class Runs:
     def __init__(self, opens: Tensor) -> None:
         self.opens, self._cache = opens, Cache()
 
-    def _offsets(self) -> tuple[Tensor, Any]:
-        """Their starts and then N, on the device and in NumPy. This waits for the device once."""
+    def _offsets(self) -> Any:
+        """Their starts and then N, in NumPy. This waits for the device."""
 
-        def find() -> tuple[Tensor, Any]:
-            offsets = F.pad(torch.nonzero(self.opens)[:, 0], (0, 1), value=len(self.opens))
-            return offsets, np.array(to_list(offsets))
+        def find() -> Any:
+            return np.array([*to_list(torch.nonzero(self.opens)[:, 0]), len(self.opens)])
 
         return self._cache.get("offsets", find)
 
@@ -57,14 +56,15 @@ class Runs:
         return self._cache.get(most_rows, lambda: self._calls(most_rows))
 
     def _calls(self, most_rows: int) -> list[_Call]:
-        on_device, known = self._offsets()
+        known = self._offsets()
         sizes, calls, first = np.diff(known), [], 0
         while first < len(sizes):
             longest = np.maximum.accumulate(sizes[first : first + 1 + most_rows // _TILE_ROWS])
             padded = (longest + _TILE_ROWS) * np.arange(1, len(longest) + 1)
             count = max(1, int((padded <= most_rows).sum()))
             start, stop = int(known[first]), int(known[first + count])
-            offsets = (on_device[first : first + count + 1] - start).int()
+            offsets = torch.from_numpy((known[first : first + count + 1] - start).astype(np.int32))
+            offsets = offsets.to(self.opens.device, non_blocking=True)
             calls.append(_Call(slice(start, stop), offsets, int(longest[count - 1])))
             first += count
         return calls
@@ -74,7 +74,7 @@ class Runs:
         return self._cache.get("padding", self._padding)
 
     def _padding(self) -> tuple[list[_Batch], Tensor, Tensor]:
-        known, device = self._offsets()[1], self.opens.device
+        known, device = self._offsets(), self.opens.device
         starts, sizes = known[:-1], np.diff(known)
         classes = np.ceil(2 * np.log2(sizes))  # two to each doubling
         batches, sources, filled = [], [], 0

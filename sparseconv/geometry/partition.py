@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparseconv import backends
 from sparseconv.backends import checks
 from sparseconv.backends.attention import Runs
 from sparseconv.backends.checks import PerAxis
@@ -50,20 +51,32 @@ class Scope(NamedTuple):
 
     def partition(self, op: str, grid: Grid) -> Partition:
         self.check(op)
-        coords, store, stride = grid._sites.coords, grid._store, grid._stride
+        sites, store, stride = grid._sites, grid._store, grid._stride
         curve, patch = checked_curve(op, self.curve, self.axes, stride), self.patch
+        coords = sites.coords
+
+        def numbers() -> Tensor:
+            return store.cached(
+                "numbers", lambda: torch.arange(coords.shape[0], device=coords.device)
+            )
+
+        def by_label(labels: Tensor) -> Partition:
+            labels, rows = labels.sort(stable=True)
+            return _partition(rows, numbers(), _every(MAX_ROWS, labels, numbers()))
+
         if self.window is not None:
             window = checks.per_axis(f"{op}: window", self.window, len(stride))
             shift = checks.per_axis(f"{op}: shift", self.shift, len(stride), INT32.min)
             key = "window", window, shift, stride
-            return store.cached(key, lambda: _by_label(_windows(coords, stride, window, shift)))
+            return store.cached(key, lambda: by_label(_windows(coords, stride, window, shift)))
         if patch is None:
-            return store.cached("sample", lambda: _by_label(coords[:, 0]))
+            return store.cached("sample", lambda: by_label(coords[:, 0]))
 
         def patches() -> Partition:
-            rows = grid.order(self.curve, self.axes).clone()  # a user may write to the grid's own
-            runs = store.cached(("runs", patch), lambda: _every(patch, coords[:, 0][rows]))
-            return Partition(rows, _inverse(rows), runs)
+            # Not the order that the grid lends, to which a user may write.
+            rows = backends.select(coords).order(sites, curve)
+            runs = store.cached(("runs", patch), lambda: _every(patch, coords[rows, 0], numbers()))
+            return _partition(rows, numbers(), runs)
 
         return store.cached(("patch", patch, curve), patches)
 
@@ -80,17 +93,10 @@ def _windows(
     return numbers - sizes[numbers] * MAX_ROWS
 
 
-def _by_label(labels: Tensor) -> Partition:
-    labels, rows = labels.sort(stable=True)
-    return Partition(rows, _inverse(rows), _every(MAX_ROWS, labels))
+def _every(size: int, labels: Tensor, numbers: Tensor) -> Runs:
+    """Those of equal sorted ``labels``, cut after every ``size`` of the rows' ``numbers``."""
+    return Runs((numbers - torch.searchsorted(labels, labels)) % size == 0)
 
 
-def _every(size: int, labels: Tensor) -> Runs:
-    """Those of equal sorted ``labels``, cut after every ``size`` rows."""
-    places = torch.arange(labels.shape[0], device=labels.device)
-    return Runs((places - torch.searchsorted(labels, labels)) % size == 0)
-
-
-def _inverse(rows: Tensor) -> Tensor:
-    places = torch.arange(rows.shape[0], device=rows.device)
-    return torch.empty_like(rows).scatter_(0, rows, places)
+def _partition(rows: Tensor, numbers: Tensor, runs: Runs) -> Partition:
+    return Partition(rows, torch.empty_like(rows).scatter_(0, rows, numbers), runs)
