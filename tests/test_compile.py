@@ -130,5 +130,12 @@ def test_every_operator_passes_opcheck(place):
     }
     known = torch._C._dispatch_get_all_op_names()
     assert {name.partition("::")[2] for name in known if "sparseconv::" in name} == set(arguments)
+    # On a GPU, sites that collide take their slots in any order. So two tables' bytes may differ,
+    # and only what is found in them can be compared.
+    but_bytes = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
     for name, args in arguments.items():
-        assert set(torch.library.opcheck(getattr(ops, name), args).values()) == {"SUCCESS"}
+        checks = but_bytes if name == "hash_table" else {}
+        assert set(torch.library.opcheck(getattr(ops, name), args, **checks).values()) == {
+            "SUCCESS"
+        }
+    assert torch.equal(ops.neighbours(coords, ops.hash_table(coords), coords, offsets, []), table)
