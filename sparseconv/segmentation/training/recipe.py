@@ -45,7 +45,7 @@ _TINY, _LARGE = VARIANTS["MinkUNetTiny"], VARIANTS["MinkUNet14A"]
 _ON_THE_CPU = Recipe(_TINY, steps=2000, crops=8, crop_width=36, learning_rate=1e-2, views=2)
 # On a few hectares a larger network, more crops or more steps only learn them by heart, and travel
 # worse. Wider crops show whole things, and need more decay.
-_ON_A_GPU = replace(_ON_THE_CPU, crop_width=52, weight_decay=0.4, views=8, workers=8)
+_ON_A_GPU = replace(_ON_THE_CPU, crop_width=52, weight_decay=0.6, views=8, workers=8)
 _FOR_MUCH_DATA = Recipe(
     _LARGE, 4000, crops=16, crop_width=80, learning_rate=3e-3, weight_decay=0.05, workers=8
 )
