@@ -52,7 +52,7 @@ def _offsets_on(device: torch.device, offsets: Offsets) -> tuple[Tensor, bool]:
 
 
 class Native(Backend, FusedNorm):
-    """A native function that is given this object calls its first few methods."""
+    """Native functions that take it call its `stream`, `workspace`, `matrix` and `scratch`."""
 
     large_bytes: int  # a smaller result is simply torch's `new_empty`
 

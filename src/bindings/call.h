@@ -1,5 +1,5 @@
 // An eager call. It takes its stream and all its memory from a back end in Python, the `Native` of
-// sparseconv/backends/native.py. Doing that from here takes the host a third as long.
+// sparseconv/backends/native.py. Asking from here saves Python its time at every layer.
 #pragma once
 
 #include "bindings/casters.h"
