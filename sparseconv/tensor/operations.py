@@ -10,7 +10,7 @@ from torch import Tensor
 from sparseconv.backends import checks
 from sparseconv.backends.contract import Epilogue
 from sparseconv.functional import convolution, pooling, recording
-from sparseconv.functional.recording import Deferred, Operand
+from sparseconv.functional.recording import Operand
 from sparseconv.functional.rectified_max import rectified_max
 from sparseconv.functional.unit import unit
 from sparseconv.geometry.grid import Grid
@@ -40,13 +40,11 @@ def convolve(
 
     With ``out_first`` it has those of [C_out, K, C_in / groups].
     """
-    if recording.running and (recorder := recording.current()) is not None:
+    if (recorder := recording.current()) is not None:
         route = geometry, inputs, outputs
         if (out := recorder.convolve(feats, weight, bias, *route, groups, out_first)) is not None:
             return on_grid(out, outputs)
-    if isinstance(feats, Deferred):
-        feats = feats.computed()
-    kmap = geometry.kernel_map(inputs, outputs)
+    feats, kmap = recording.computed(feats), geometry.kernel_map(inputs, outputs)
     if out_first or weight.ndim != 3:
         inner = feats.shape[1] // groups
         weight = convolution.matrices(weight, geometry.window.volume, inner, out_first)

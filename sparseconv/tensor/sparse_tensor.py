@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from sparseconv.backends import checks
 from sparseconv.backends.checks import PerAxis
-from sparseconv.backends.torch_internals import is_forward_grad_enabled, pytree
+from sparseconv.backends.torch_internals import pytree
 from sparseconv.backends.torch_older import refusing_older_tools
 from sparseconv.functional import pointwise, recording
 from sparseconv.functional.pooling import group_matrix
@@ -123,7 +122,7 @@ class SparseTensor(_Fields):
         if self._is_checkpointed:
             if torch.is_grad_enabled() and not feats.requires_grad:
                 raise checkpointing.lost_gradient()
-        elif feats.requires_grad and not torch.is_grad_enabled() and checkpointing.is_reentrant():
+        elif feats.requires_grad and checkpointing.is_reentrant():
             raise checkpointing.lost_gradient()
         return feats
 
@@ -356,8 +355,6 @@ def on_grid(features: Operand, grid: Grid) -> SparseTensor:
     """A tensor from features that are known to fit ``grid``."""
     x = object.__new__(SparseTensor)
     x._features, x._grid = features, grid
-    if is_dynamo_compiling() or is_forward_grad_enabled():  # then no autograd function is running
-        return x
     if checkpointing.is_reentrant() and not isinstance(features, Deferred):
         x._is_checkpointed = True
     return x
