@@ -134,8 +134,7 @@ def test_every_operator_passes_opcheck(place):
     # and only what is found in them can be compared.
     but_bytes = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
     for name, args in arguments.items():
-        checks = but_bytes if name == "hash_table" else {}
-        assert set(torch.library.opcheck(getattr(ops, name), args, **checks).values()) == {
-            "SUCCESS"
-        }
+        checks = but_bytes if name == "hash_table" and coords.is_cuda else {}
+        outcomes = torch.library.opcheck(getattr(ops, name), args, **checks)
+        assert set(outcomes.values()) == {"SUCCESS"}
     assert torch.equal(ops.neighbours(coords, ops.hash_table(coords), coords, offsets, []), table)
