@@ -61,13 +61,13 @@ def bookkeeping(model: torch.nn.Module, step: Callable[[], Any]) -> Callable[[],
         for grid, feats, scope in calls:
             if grid.stride not in grids:
                 grids[grid.stride] = fresh(grid)
-            rows, places, runs = scope.partition("replay", grids[grid.stride])
+            rows, runs = scope.partition("replay", grids[grid.stride])
             if feats.is_cuda:
                 runs.calls(2 * len(rows))
             else:
                 runs.padding()
             inputs.append(feats)
-            outputs.append(permuted(permuted(feats, rows, places), places, rows))
+            outputs.append(permuted(permuted(feats, rows), rows, undoes=True))
         torch.autograd.grad(outputs, inputs, inputs)
 
     return replay

@@ -109,13 +109,13 @@ def test_every_operator_passes_opcheck(place):
     pattern, weight = [rows, cols, starts], torch.randn(2, 8, 5, device=place)
     vector, *norm = torch.rand(5, 5, device=place)
     heads = [torch.randn(40, 2, 3, device=place) for _ in range(3)]
-    opens = torch.arange(40, device=place) % 16 == 0
+    labels = torch.arange(40, device=place) // 25
     arguments = {
         "cells": (coords, [2, 2, 2]),
         "reach": (coords, offsets, [1, 2, 1], [6, 6, 6], [], True),
         "order": (coords, True, [2, 0, 1], [1, 1, 1]),
-        "attend": (*heads, opens, 0.5),
-        "attend_backward": (heads[0], *heads, opens, 0.5),
+        "attend": (*heads, labels, 16, 0.5),
+        "attend_backward": (heads[0], *heads, labels, 16, 0.5),
         "hash_table": (coords,),
         "neighbours": (coords, hashed, coords, offsets, [2, 1, 1]),
         "transpose": (table, coords),

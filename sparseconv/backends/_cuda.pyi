@@ -36,10 +36,9 @@ def linear(
     weight: Tensor,
     out_first: bool,
     bias: Tensor | None,
-    out: Tensor,
     settings: Settings,
     /,
-) -> None: ...
+) -> Tensor: ...
 def cusparse_version() -> str: ...
 def spmm(
     backend: Native,

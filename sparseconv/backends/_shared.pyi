@@ -126,6 +126,7 @@ def to_dense(
 def from_dense(
     dense: Tensor, sites: Sites, layout: DenseLayout, feats: Tensor, stream: _Stream, /
 ) -> None: ...
+def permute(backend: Native, feats: Tensor, order: Tensor, undoes: bool, /) -> Tensor: ...
 def convolve(
     backend: Native,
     feats: Tensor,

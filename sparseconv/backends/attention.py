@@ -38,18 +38,28 @@ class _Batch(NamedTuple):
 
 
 class Runs:
-    """The runs that start at the rows where ``opens`` [N] is true."""
+    """The runs of equal ``labels`` [N], cut after every ``longest`` rows.
 
-    def __init__(self, opens: Tensor) -> None:
-        self.opens, self._cache = opens, Cache()
+    Finding them waits for the device, unless the labels ``are_all_equal``.
+    """
+
+    def __init__(self, labels: Tensor, longest: int, are_all_equal: bool = False) -> None:
+        self.labels, self.longest, self._are_all_equal = labels, longest, are_all_equal
+        self._cache = Cache()
 
     def _offsets(self) -> Any:
-        """Their starts and then N, in NumPy. This waits for the device."""
+        """Their starts and then N, in NumPy."""
+        return self._cache.get("offsets", self._find_offsets)
 
-        def find() -> Any:
-            return np.array([*to_list(torch.nonzero(self.opens)[:, 0]), len(self.opens)])
-
-        return self._cache.get("offsets", find)
+    def _find_offsets(self) -> Any:
+        rows, longest = len(self.labels), self.longest
+        if self._are_all_equal:
+            return np.append(np.arange(0, rows, longest), rows)
+        sizes = np.array(to_list(self.labels.unique_consecutive(return_counts=True)[1]), np.int64)
+        cuts = -(-sizes // longest)
+        # Each label's first row, less the rows that the runs before it would have if all were full.
+        shifts = (sizes.cumsum() - sizes) - (cuts.cumsum() - cuts) * longest
+        return np.append(shifts.repeat(cuts) + np.arange(cuts.sum()) * longest, rows)
 
     def calls(self, most_rows: int) -> list[_Call]:
         """As few as keep each within ``most_rows``, were its runs all as long as the longest."""
@@ -64,7 +74,7 @@ class Runs:
             count = max(1, int((padded <= most_rows).sum()))
             start, stop = int(known[first]), int(known[first + count])
             offsets = torch.from_numpy((known[first : first + count + 1] - start).astype(np.int32))
-            offsets = offsets.to(self.opens.device, non_blocking=True)
+            offsets = offsets.to(self.labels.device, non_blocking=True)
             calls.append(_Call(slice(start, stop), offsets, int(longest[count - 1])))
             first += count
         return calls
@@ -74,7 +84,7 @@ class Runs:
         return self._cache.get("padding", self._padding)
 
     def _padding(self) -> tuple[list[_Batch], Tensor, Tensor]:
-        known, device = self._offsets(), self.opens.device
+        known, device = self._offsets(), self.labels.device
         starts, sizes = known[:-1], np.diff(known)
         classes = np.ceil(2 * np.log2(sizes))  # two to each doubling
         batches, sources, filled = [], [], 0

@@ -330,6 +330,12 @@ class Backend(ABC):
         outputs, offsets = torch.nonzero(table.T >= 0).unbind(1)
         return outputs.int(), table[offsets, outputs]
 
+    def permute(self, feats: Tensor, order: Tensor, undoes: bool) -> Tensor:
+        """``feats[order]`` for a permutation, int64 [N], or what ``undoes`` that."""
+        if undoes:
+            return torch.empty_like(feats).index_copy(0, order, feats)
+        return feats.index_select(0, order)
+
     def to_dense(self, feats: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
         """``feats`` [N, C] at the places of their sites, among zeros: a contiguous tensor."""
         dense = feats.new_zeros(layout.sizes(feats.shape[1]))

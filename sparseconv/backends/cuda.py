@@ -118,9 +118,7 @@ class Cuda(Native):
             or type(feats) is not Tensor
         ):
             return super().linear(feats, weight, bias, out_first)
-        out = self.matrix(feats, feats.shape[0], weight.shape[not out_first])
-        self.core.linear(self, feats, weight, out_first, bias, out, self.settings(feats.dtype))
-        return out
+        return self.core.linear(self, feats, weight, out_first, bias, self.settings(feats.dtype))
 
     def fused_norm(self, feats: Tensor) -> FusedNorm | None:
         return None if feats.dtype is torch.float64 else self

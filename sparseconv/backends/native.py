@@ -149,6 +149,10 @@ class Native(Backend, FusedNorm):
         self.core.transpose(links, table, self.stream())
         return table
 
+    def permute(self, feats: Tensor, order: Tensor, undoes: bool) -> Tensor:
+        """torch gives each row a block of a GPU's threads, which narrow rows leave idle."""
+        return self.core.permute(self, feats, order, undoes)
+
     def to_dense(self, feats: Tensor, sites: Sites, layout: DenseLayout) -> Tensor:
         dense = self.empty(*layout.sizes(feats.shape[1]), dtype=feats.dtype)
         self.core.to_dense(feats, sites, self.core.DenseLayout(*layout), dense, self.stream())

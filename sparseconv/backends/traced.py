@@ -250,22 +250,24 @@ def _register_attention() -> None:
     """The lengths of the runs decide which kernels are called, so a graph cannot look inside."""
 
     @_operator("attend")
-    def forward(q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float) -> Tensor:
-        return attend(q, k, v, Runs(opens), scale).contiguous()
+    def forward(
+        q: Tensor, k: Tensor, v: Tensor, labels: Tensor, longest: int, scale: float
+    ) -> Tensor:
+        return attend(q, k, v, Runs(labels, longest), scale).contiguous()
 
     @_operator("attend_backward")
     def backward(
-        grad: Tensor, q: Tensor, k: Tensor, v: Tensor, opens: Tensor, scale: float
+        grad: Tensor, q: Tensor, k: Tensor, v: Tensor, labels: Tensor, longest: int, scale: float
     ) -> list[Tensor]:
         with with_autograd():
             inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-            out = attend(inputs[0], inputs[1], inputs[2], Runs(opens), scale)
+            out = attend(inputs[0], inputs[1], inputs[2], Runs(labels, longest), scale)
             return [each.contiguous() for each in torch.autograd.grad(out, inputs, grad)]
 
     forward.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
     backward.register_fake(lambda grad, *inputs: [x.new_empty(x.shape) for x in inputs[:3]])
     forward.register_autograd(
-        lambda ctx, grad: (*backward(grad, *_kept_inputs(ctx)), None, None),
+        lambda ctx, grad: (*backward(grad, *_kept_inputs(ctx)), None, None, None),
         setup_context=_keep_inputs,
     )
 

@@ -43,8 +43,9 @@ def attention(
     require_grid("attention", grid)
     operands = _checked({"q": q, "k": k, "v": v}, grid._sites.coords)
     groups = Scope(window, shift, patch, curve, axes).partition("attention", grid)
-    q, k, v = (permuted(x, groups.rows, groups.places) for x in operands)
-    return permuted(within(groups, q, k, v, scale), groups.places, groups.rows)
+    q, k, v = (permuted(x.flatten(1), groups.rows).view(x.shape) for x in operands)
+    out = within(groups, q, k, v, scale)
+    return permuted(out.flatten(1), groups.rows, undoes=True).view(out.shape)
 
 
 def _checked(operands: dict[str, Tensor], coords: Tensor) -> list[Tensor]:
@@ -78,29 +79,29 @@ def within(groups: Partition, q: Tensor, k: Tensor, v: Tensor, scale: float | No
         raise ValueError(f"attention: scale must be positive and finite, got {scale}")
     scale = q.shape[2] ** -0.5 if scale is None else float(scale)
     if backends.select(q).is_traced:
-        return torch.ops.sparseconv.attend(q, k, v, groups.runs.opens, scale)
+        return torch.ops.sparseconv.attend(q, k, v, groups.runs.labels, groups.runs.longest, scale)
     return attend(q, k, v, groups.runs, scale)
 
 
-def permuted(feats: Tensor, rows: Tensor, places: Tensor) -> Tensor:
-    """``feats[rows]``, where ``places`` is the inverse permutation."""
+def permuted(feats: Tensor, order: Tensor, undoes: bool = False) -> Tensor:
+    """`Backend.permute`, with gradients."""
     backend = backends.select(feats)
     if backend.is_traced:
-        return feats.index_select(0, rows)
-    return apply(_Permute, backend, feats, rows, places)
+        return backend.permute(feats, order, undoes)
+    return apply(_Permute, backend, feats, order, undoes)
 
 
 class _Permute(Function):
-    """Its gradient is one more gather, where torch's would clear a tensor and add to it."""
+    """Its gradient is one more permutation, where torch's would clear a tensor and add to it."""
 
     @staticmethod
-    def forward(_: Backend, feats: Tensor, rows: Tensor, places: Tensor) -> Tensor:
-        return feats.index_select(0, rows)
+    def forward(backend: Backend, feats: Tensor, order: Tensor, undoes: bool) -> Tensor:
+        return backend.permute(feats, order, undoes)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.backend, _, ctx.rows, ctx.places = inputs
+        ctx.backend, _, ctx.order, ctx.undoes = inputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, apply(_Permute, ctx.backend, grad, ctx.places, ctx.rows), None, None
+        return None, apply(_Permute, ctx.backend, grad, ctx.order, not ctx.undoes), None, None

@@ -21,7 +21,6 @@ class Partition(NamedTuple):
     """Each group is one of the ``runs`` of ``rows`` [N]."""
 
     rows: Tensor
-    places: Tensor  # where each row stands in `rows`
     runs: Runs
 
 
@@ -54,31 +53,26 @@ class Scope(NamedTuple):
         sites, store, stride = grid._sites, grid._store, grid._stride
         curve, patch = checked_curve(op, self.curve, self.axes, stride), self.patch
         coords = sites.coords
-
-        def numbers() -> Tensor:
-            return store.cached(
-                "numbers", lambda: torch.arange(coords.shape[0], device=coords.device)
-            )
-
-        def by_label(labels: Tensor) -> Partition:
-            labels, rows = labels.sort(stable=True)
-            return _partition(rows, numbers(), _every(MAX_ROWS, labels, numbers()))
-
         if self.window is not None:
             window = checks.per_axis(f"{op}: window", self.window, len(stride))
             shift = checks.per_axis(f"{op}: shift", self.shift, len(stride), INT32.min)
             key = "window", window, shift, stride
-            return store.cached(key, lambda: by_label(_windows(coords, stride, window, shift)))
+            return store.cached(key, lambda: _by_label(_windows(coords, stride, window, shift)))
+        is_one_sample = not torch.compiler.is_compiling() and grid._batch_size == 1
         if patch is None:
-            return store.cached("sample", lambda: by_label(coords[:, 0]))
+            return store.cached("sample", lambda: _by_label(coords[:, 0], is_one_sample))
+        # Not the order that the grid lends, to which a user may write.
+        rows = store.cached(("rows", curve), lambda: backends.select(coords).order(sites, curve))
+        runs = store.cached(  # the samples come in one order along every curve
+            ("runs", patch),
+            lambda: Runs(coords[:, 0] if is_one_sample else coords[rows, 0], patch, is_one_sample),
+        )
+        return Partition(rows, runs)
 
-        def patches() -> Partition:
-            # Not the order that the grid lends, to which a user may write.
-            rows = backends.select(coords).order(sites, curve)
-            runs = store.cached(("runs", patch), lambda: _every(patch, coords[rows, 0], numbers()))
-            return _partition(rows, numbers(), runs)
 
-        return store.cached(("patch", patch, curve), patches)
+def _by_label(labels: Tensor, are_all_equal: bool = False) -> Partition:
+    labels, rows = labels.sort(stable=True)
+    return Partition(rows, Runs(labels, MAX_ROWS, are_all_equal))
 
 
 def _windows(
@@ -91,12 +85,3 @@ def _windows(
     numbers = distinct(((coords // terms[0] + terms[1]) // terms[2]).int())[1].long()
     sizes = torch.zeros_like(numbers).index_add(0, numbers, torch.ones_like(numbers))
     return numbers - sizes[numbers] * MAX_ROWS
-
-
-def _every(size: int, labels: Tensor, numbers: Tensor) -> Runs:
-    """Those of equal sorted ``labels``, cut after every ``size`` of the rows' ``numbers``."""
-    return Runs((numbers - torch.searchsorted(labels, labels)) % size == 0)
-
-
-def _partition(rows: Tensor, numbers: Tensor, runs: Runs) -> Partition:
-    return Partition(rows, torch.empty_like(rows).scatter_(0, rows, numbers), runs)

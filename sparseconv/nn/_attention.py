@@ -61,10 +61,10 @@ class Attention(nn.Module):
         feats = computed(feats)  # first, since a program may find the sites as it runs
         groups = self._scope(**scope).partition("Attention", x._grid)
         # Sorting before the projection moves a third as much.
-        packed = self.qkv(permuted(feats, groups.rows, groups.places))
+        packed = self.qkv(permuted(feats, groups.rows))
         q, k, v = packed.unflatten(1, (3, self.heads, self.channels // self.heads)).unbind(1)
         out = self.proj(within(groups, q, k, v, self.scale).flatten(1))
-        return on_grid(permuted(out, groups.places, groups.rows), x._grid)
+        return on_grid(permuted(out, groups.rows, undoes=True), x._grid)
 
     def extra_repr(self) -> str:
         names = ["window", "shift"] * (self.window is not None)

@@ -19,6 +19,15 @@ std::optional<void*> enter(int device) {
 
 void leave(void* previous) noexcept { leave_device(previous); }
 
+static py::object linear_now(py::handle backend, Input feats, Matrix weight, bool out_first,
+                             Floats bias, const Settings& settings) {
+  const Call call(backend);
+  const Output out = call.matrix(feats, feats.rows, out_first ? int(weight.rows) : weight.cols);
+  call.run(settings,
+           [&](Context& context) { linear(feats, weight, out_first, bias, out.matrix, context); });
+  return out.tensor;
+}
+
 }  // namespace sparseconv::bindings
 
 PYBIND11_MODULE(_cuda, module) {
@@ -29,7 +38,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.attr("architectures") = SC_ARCHITECTURES;
   module.attr("toolkit") = SC_TOOLKIT;
   module.def("new_stream", &new_stream);
-  module.def("linear", &bindings::with_context<linear, Matrix, Floats, bool, Floats, Matrix>);
+  module.def("linear", &bindings::linear_now);
   bindings::define_cusparse(module);
   module.def(
       "spmm",

@@ -1,8 +1,9 @@
-// Convolutions and batch norms, for eager calls. Each takes the back end first.
+// Convolutions, batch norms and permutations, for eager calls. Each takes the back end first.
 #pragma once
 
 #include "bindings/call.h"
 #include "common/batch_norm.h"
+#include "common/elementwise.h"
 
 namespace sparseconv::bindings {
 
@@ -76,6 +77,14 @@ inline py::tuple batch_norm_backward_now(py::handle backend, Input feats, Floats
                         out.data ? py::handle(gated.tensor) : grad.tensor);
 }
 
+inline py::object permute_now(py::handle backend, Input feats, Ptr<const int64_t> order,
+                              bool undoes) {
+  const Call call(backend);
+  const Output out = call.matrix(feats, feats.rows, feats.cols);
+  call.run({}, [&](Context& context) { permute_rows(feats, order, undoes, out.matrix, context); });
+  return out.tensor;
+}
+
 inline void define_operations(py::module_& module) {
   py::class_<Settings>(module, "Settings", py::module_local())
       .def(py::init([](int target, bool tf32, int algorithm) {
@@ -87,6 +96,7 @@ inline void define_operations(py::module_& module) {
   module.def("batch_norm", &batch_norm_now);
   module.def("batch_norm_again", &batch_norm_again_now);
   module.def("batch_norm_backward", &batch_norm_backward_now);
+  module.def("permute", &permute_now);
 }
 
 }  // namespace sparseconv::bindings

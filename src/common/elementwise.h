@@ -13,6 +13,11 @@ void copy_columns(Matrix from, int first, Matrix to, int at, int width, const Co
 // Each column of `from` fills a run of equally many columns of `to`.
 void repeat_columns(Matrix from, Matrix to, const Context& context);
 
+// Row n of `to` becomes row `order[n]` of `from`, or with `undoes` the other way round. Both have
+// one type and one shape.
+void permute_rows(Matrix from, const int64_t* order, bool undoes, Matrix to,
+                  const Context& context);
+
 // The epilogue on `sums`, of which each `terms` adjacent columns add up to one of `out`. Any
 // columns beyond those are ignored.
 void finish_sums(Matrix sums, int terms, const Epilogue& epilogue, Matrix out,

@@ -1,4 +1,4 @@
-// Copies that change a matrix's type or layout.
+// Copies that change a matrix's type, layout or order.
 #pragma once
 
 #include "common/elementwise.h"
@@ -31,6 +31,21 @@ struct RepeatColumns {
   SC_DEVICE void operator()(int64_t row, int col) const {
     const To value = converted<To>(from[row * cols + col]);
     for (int i = 0; i < copies; ++i) to[(row * cols + col) * copies + i] = value;
+  }
+};
+
+// It moves bits, N of a row's 16-bit `units` at a time.
+template <int N>
+struct PermuteRows {
+  const void* from;
+  const int64_t* order;
+  bool undoes;
+  void* to;
+  int units;
+
+  SC_DEVICE void operator()(int64_t row, int step) const {
+    const int64_t source = undoes ? row : order[row], target = undoes ? order[row] : row;
+    Vector<uint16_t, N>::load(from, source * units + step * N).store(to, target * units + step * N);
   }
 };
 
@@ -109,6 +124,16 @@ void repeat_columns(Matrix from, Matrix to, const Context& context) {
     using Body = RepeatColumns<Pointee<decltype(source)>, Pointee<decltype(target)>>;
     for_elements(to.used(), from.cols, context,
                  Body{source, target, from.cols, to.cols / from.cols});
+  });
+}
+
+void permute_rows(Matrix from, const int64_t* order, bool undoes, Matrix to,
+                  const Context& context) {
+  const int units = to.cols * (size_of(to.dtype) / 2);
+  with_vector_width({units}, {from.data, to.data}, [&](auto vector) {
+    constexpr int N = decltype(vector)::value;
+    for_elements(to.used(), units / N, context,
+                 PermuteRows<N>{from.data, order, undoes, to.data, units});
   });
 }
 
