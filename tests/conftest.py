@@ -46,6 +46,12 @@ def device(request):
     yield from _engine(request.param)
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def native(request):
+    """The back ends that have an executor."""
+    yield from _engine(request.param)
+
+
 @pytest.fixture(params=ENGINES)
 def conv_device(request):
     """Each back end, and each of its convolution algorithms."""

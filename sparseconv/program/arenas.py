@@ -40,25 +40,28 @@ class Arenas:
         self._arenas: list[Arena] = []  # by rising size
         self._requests = 0
 
-    def can_replay(self, plan: Any) -> bool:
-        """Whether ``plan`` is already bound to an arena that is free."""
-        return plan is not None and any(a.is_free and plan in a.executors for a in self._arenas)
+    def bound_to(self, plan: Any) -> Arena | None:
+        """One that is free, and in which ``plan`` has run."""
+        for arena in self._arenas:
+            if arena.is_free and plan in arena.executors:
+                return arena
+        return None
 
-    def lend(self, holder: object, backend: Native, plan: Any, size: int) -> Arena:
-        self._requests += 1
+    def with_room(self, backend: Native, size: int) -> Arena:
+        """One that is free."""
+        free = [a for a in self._arenas if a.is_free and a.memory.device == backend.device]
+        if (arena := next((a for a in free if a.size >= size), None)) is not None:
+            return arena
+        if free:  # the new one takes over from the largest
+            self._arenas.remove(free.pop())
+        if backend.device.type == "cuda":  # or torch would keep blocks that nothing else fits
+            torch.cuda.empty_cache()
+        arena = Arena(backend, size)
+        self._arenas = sorted([*self._arenas, arena], key=lambda each: each.size)
+        return arena
+
+    def note_use(self, arena: Arena) -> None:
+        self._requests = arena.last_used = self._requests + 1
         if self._requests % _PATIENCE == 0:
             oldest = self._requests - _PATIENCE
             self._arenas = [a for a in self._arenas if a.last_used >= oldest or not a.is_free]
-        free = [a for a in self._arenas if a.is_free and a.memory.device == backend.device]
-        arena = next((a for a in free if plan in a.executors), None)
-        arena = arena or next((a for a in free if a.size >= size), None)
-        if arena is None:
-            if free:  # the new one takes over from the largest
-                self._arenas.remove(free.pop())
-            if backend.device.type == "cuda":  # or torch would keep blocks that nothing else fits
-                torch.cuda.empty_cache()
-            arena = Arena(backend, size)
-            self._arenas = sorted([*self._arenas, arena], key=lambda each: each.size)
-        arena.last_used = self._requests
-        arena.lend(holder, backend.stream())
-        return arena

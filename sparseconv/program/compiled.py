@@ -13,7 +13,7 @@ from sparseconv.backends.contract import Sites
 from sparseconv.backends.native import STATISTICS, Native
 from sparseconv.backends.torch_internals import version_of
 from sparseconv.program import capacities, passes
-from sparseconv.program.arenas import Arena, Arenas
+from sparseconv.program.arenas import Arena
 from sparseconv.program.capacities import Capacities
 from sparseconv.program.pieces import Piece
 from sparseconv.program.program import Kind, Program
@@ -52,6 +52,8 @@ class Compiled:
         self.staged = [v for v in among(forward.inputs, Kind.ARRAY) if v not in piece.residents]
         self.results = among(forward.outputs, Kind.FEATURES)
         self.result_grids = sorted({types[v].grid for v in self.results} - {*self.input_grids})
+        self.inputs = [*self.input_grids, *self.input_features, *self.staged]
+        self.input_forms = [(types[value].kind, types[value].size) for value in self.inputs]
         self.differentiable = passes.differentiable_inputs(forward)
         # Aliases keep the memory that a graph reads, whatever becomes of the parameters.
         self.residents = [values[piece.entries[value]].detach() for value in piece.residents]
@@ -66,8 +68,13 @@ class Compiled:
         """False once their storage was freed or resized."""
         return [*map(Tensor.data_ptr, self.residents)] == self.addresses
 
-    def plan_for(self, values: Sequence[Any], rows: dict[int, int], outgrown: Plan | None) -> Plan:
-        """One with room for input grids of so many ``rows``, and more than ``outgrown`` had."""
+    def input_rows(self, values: Any) -> dict[int, int]:
+        entries = self.piece.entries
+        return {value: values[entries[value]]._sites.coords.shape[0] for value in self.input_grids}
+
+    def plan_for(self, values: Sequence[Any], outgrown: Plan | None = None) -> Plan:
+        """One with room for the input grids, and more than ``outgrown`` had."""
+        rows = self.input_rows(values)
         if outgrown is not None:
             self.plans.remove(outgrown)
         elif (plan := self.fitting(rows)) is not None:
@@ -121,7 +128,7 @@ class Plan:
 
 
 class _Bound:
-    """A plan in one arena: its executor, and views of what the caller writes and reads."""
+    """A plan in one arena: its executor, and views of what passes through torch."""
 
     def __init__(self, compiled: Compiled, plan: Plan, arena: Arena, values: Sequence[Any]) -> None:
         self.executor = compiled.backend.core.Executor(plan.native, arena.memory, plan.constants)
@@ -143,13 +150,7 @@ class _Bound:
                 matrix if like is None else matrix.view(values[compiled.piece.entries[like]].shape)
             )
 
-        ends = (
-            *compiled.input_grids,
-            *compiled.input_features,
-            *compiled.results,
-            *compiled.result_grids,
-        )
-        self.views = {value: view(value) for value in ends}
+        self.views = {value: view(value) for value in (*compiled.results, *compiled.result_grids)}
         self.staged = [view(value) for value in compiled.staged]
         self.statistics = {
             number: view(value).view(STATISTICS, -1).unbind()[:2]
@@ -163,28 +164,20 @@ class _Bound:
 class Run:
     """One forward pass, which starts at once. It holds an arena for as long as it lives."""
 
-    def __init__(
-        self,
-        compiled: Compiled,
-        arenas: Arenas,
-        values: Sequence[Any],
-        outgrown: Plan | None = None,
-    ) -> None:
-        self.compiled, backend, entries = compiled, compiled.backend, compiled.piece.entries
-        grids = {value: values[entries[value]]._sites.coords for value in compiled.input_grids}
-        self.rows = {value: coords.shape[0] for value, coords in grids.items()}
-        self.plan = plan = compiled.plan_for(values, self.rows, outgrown)
-        arena = arenas.lend(self, backend, plan, plan.native.arena_bytes)
+    rows: dict[int, int]  # of each grid, once the run is known to fit
+
+    def __init__(self, compiled: Compiled, plan: Plan, arena: Arena, values: Any) -> None:
+        self.compiled, self.plan, self._arena, self._is_spent = compiled, plan, arena, False
+        entries, stream = compiled.piece.entries, compiled.backend.stream()
+        arena.lend(self, stream)
         if (bound := arena.executors.get(plan)) is None:
             bound = arena.executors[plan] = _Bound(compiled, plan, arena, values)
-        self._arena, self.bound, self._is_spent, stream = arena, bound, False, backend.stream()
+        self.bound = bound
 
-        for value, coords in grids.items():
-            bound.views[value][: coords.shape[0]].copy_(coords)
-            bound.executor.set_rows(value, coords.shape[0], stream)
+        for value in compiled.input_grids:
+            bound.executor.write_sites(value, values[entries[value]]._sites, stream)
         for value in compiled.input_features:
-            feats = values[entries[value]]
-            bound.views[value][: feats.shape[0]].copy_(feats)
+            bound.executor.write_features(value, values[entries[value]], stream)
         if bound.staged:
             staged = [values[entries[value]].reshape(-1) for value in compiled.staged]
             torch_internals.copy_each(bound.staged, staged)

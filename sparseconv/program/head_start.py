@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparseconv.geometry.grid import Grid
@@ -31,8 +30,7 @@ class HeadStart:
             values := _inputs(compiled, grid, x._operand())
         ) is None:
             return None
-        with torch.no_grad():
-            run = runner.start_on(compiled, values)
+        run = runner.start_on(compiled, values)
         return None if run is None else cls(run, values)
 
     def fits(self, values: Sequence[Any]) -> bool:
@@ -50,19 +48,16 @@ def _inputs(compiled: Compiled, grid: Grid, feats: Any) -> dict[int, Any] | None
         or not feats.is_floating_point()
     ):
         return None
-    if not feats.device == sites.coords.device == backend.device or len(feats) != len(sites.coords):
+    rows, width = sites.coords.shape
+    if not feats.device == sites.coords.device == backend.device or feats.shape[0] != rows:
         return None
-    given = [(Kind.GRID, sites.coords.shape[1], grid), (Kind.FEATURES, feats.shape[1], feats)]
-    if grid._shape is not None:
-        root = root_array(grid._shape.root, backend.device, backend.stream()[1])
-        given.append((Kind.ARRAY, len(root), root))
-    wanted = [*compiled.input_grids, *compiled.input_features, *compiled.staged]
-    forms = [(compiled.types[value].kind, compiled.types[value].size) for value in wanted]
-    if forms != [each[:2] for each in given[: max(len(forms), 2)]]:
+    given, forms = [grid, feats], [(Kind.GRID, width), (Kind.FEATURES, feats.shape[1])]
+    if grid._shape is not None and len(compiled.inputs) > 2:
+        given.append(root := root_array(grid._shape.root, backend.device, backend.stream()[1]))
+        forms.append((Kind.ARRAY, len(root)))
+    if forms != compiled.input_forms:
         return None
-    return {
-        compiled.piece.entries[value]: each[2] for value, each in zip(wanted, given, strict=False)
-    }
+    return dict(zip(map(compiled.piece.entries.__getitem__, compiled.inputs), given, strict=True))
 
 
 def _is_same(own: Any, found: Any) -> bool:

@@ -15,8 +15,8 @@ from sparseconv.backends import torch_internals
 from sparseconv.backends.contract import Norm, Tracking
 from sparseconv.backends.native import Native
 from sparseconv.functional.batch_statistics import track
-from sparseconv.program.arenas import Arenas
-from sparseconv.program.compiled import Compiled, Run
+from sparseconv.program.arenas import Arena, Arenas
+from sparseconv.program.compiled import Compiled, Plan, Run
 from sparseconv.program.operations import Activate, Pool
 from sparseconv.program.pieces import Entry, Piece, split
 from sparseconv.program.program import ABSENT, Kind, Step
@@ -75,9 +75,19 @@ class Runner:
         """None unless its graph is ready. ``values`` need only have its inputs."""
         if not (self._is_frozen or compiled.has_its_weights()):
             return None
-        rows = {value: len(values[compiled.piece.entries[value]]) for value in compiled.input_grids}
-        plan = compiled.fitting(rows)
-        return Run(compiled, self._arenas, values) if self._arenas.can_replay(plan) else None
+        plan = compiled.fitting(compiled.input_rows(values))
+        if plan is None or (arena := self._arenas.bound_to(plan)) is None:
+            return None
+        return self._begin(compiled, plan, values, arena)
+
+    def _begin(
+        self, compiled: Compiled, plan: Plan, values: Any, arena: Arena | None = None
+    ) -> Run:
+        arena = arena or self._arenas.bound_to(plan)
+        arena = arena or self._arenas.with_room(compiled.backend, plan.native.arena_bytes)
+        run = Run(compiled, plan, arena, values)
+        self._arenas.note_use(arena)
+        return run
 
     def run(
         self,
@@ -147,11 +157,11 @@ class Runner:
 
     def _execute(self, compiled: Compiled, values: list[Any], started: list[Run]) -> dict[int, Any]:
         """Returns the statistics of the batch norms that had any."""
-        run = started.pop() if started else Run(compiled, self._arenas, values)
+        run = started.pop() if started else self._begin(compiled, compiled.plan_for(values), values)
         while not run.fits():
             outgrown = run.plan
             del run  # which frees its arena
-            run = Run(compiled, self._arenas, values, outgrown)
+            run = self._begin(compiled, compiled.plan_for(values, outgrown), values)
         entries = compiled.piece.entries
         for value, result in zip(compiled.results, run.finish(values), strict=True):
             values[entries[value]] = result
@@ -189,8 +199,7 @@ def _can_start(piece: Piece | Compiled, opening: int) -> bool:
     """Whether all that it reads is known by then. A CPU could not work beside Python."""
     if isinstance(piece, Piece) or piece.backend.name != "cuda":
         return False
-    inputs = *piece.input_grids, *piece.input_features, *piece.staged
-    return all(piece.piece.entries[value] < opening for value in inputs)
+    return all(piece.piece.entries[value] < opening for value in piece.inputs)
 
 
 def _interpret(piece: Piece, values: list[Any]) -> dict[int, Any]:

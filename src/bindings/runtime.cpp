@@ -47,7 +47,8 @@ void define_runtime(py::module_& module) {
       .def(py::init<std::shared_ptr<Plan>, Bytes, Bytes>())
       .def("bind", &Executor::bind)
       .def("prepare", &Executor::prepare, without_gil)
-      .def("set_rows", &Executor::set_rows)
+      .def("write_sites", &Executor::write_sites)
+      .def("write_features", &Executor::write_features)
       .def("run", py::overload_cast<int, Stream>(&Executor::run), without_gil)
       .def("statuses", &statuses_of, without_gil);
 }

@@ -68,6 +68,7 @@ struct Context : Arena {
   Stream stream;
   Settings settings;
   bool is_dry;
+  bool fills_device = false;  // set by an operation beside whose kernels no other has room
 
   Context(Stream stream, Settings settings) : stream(stream), settings(settings), is_dry(true) {}
 

@@ -84,6 +84,10 @@ size_t partials_bytes(const Convolution& convolution, Settings settings) {
   return goes_by_channel(convolution, settings) ? 0 : gemm::partials_bytes(convolution, settings);
 }
 
+bool reads_cells(const Convolution& convolution, int size, Settings settings) {
+  return !goes_by_channel(convolution, settings) && gemm::reads_cells(convolution, size, settings);
+}
+
 void convolve(Convolution c, Packing packing, Context& context) {
   const bool is_whole = c.weight.groups == 1;
   if (packing.runs && c.more.cols && !(is_whole && gemm::reads_two_parts(c, context.settings)))

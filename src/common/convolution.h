@@ -10,9 +10,12 @@ namespace sparseconv {
 // output rows, a list of pairs for each offset, or such tiles for each half of the offsets.
 enum class View : int { kNone, kTiles, kPairs, kHalves };
 
+struct CellMap;  // see octree.h
+
 struct Map {
   Links links;
   Bytes tiles, pairs, halves;
+  const CellMap* in_cells = nullptr;  // in place of the table, for a layer that `reads_cells`
 
   Bytes& operator[](View view) {
     return view == View::kTiles ? tiles : view == View::kHalves ? halves : pairs;
@@ -45,6 +48,8 @@ struct Packing {
 
 View view_for(const Convolution& convolution, Settings settings);
 size_t partials_bytes(const Convolution& convolution, Settings settings);  // zero if it takes none
+// Whether it needs no table where its map can be a `CellMap` of that size.
+bool reads_cells(const Convolution& convolution, int size, Settings settings);
 void convolve(Convolution convolution, Packing packing, Context& context);
 
 // Each of cpu/ and cuda/ implements the rest.
@@ -64,6 +69,7 @@ namespace gemm {
 View view_for(const Convolution& convolution, Settings settings);
 size_t partials_bytes(const Convolution& convolution, Settings settings);
 bool reads_two_parts(const Convolution& convolution, Settings settings);
+bool reads_cells(const Convolution& convolution, int size, Settings settings);
 bool takes_groups(const Convolution& convolution, Settings settings);
 void convolve(Convolution convolution, Packing packing, Context& context);
 

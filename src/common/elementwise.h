@@ -18,6 +18,9 @@ void repeat_columns(Matrix from, Matrix to, const Context& context);
 void permute_rows(Matrix from, const int64_t* order, bool undoes, Matrix to,
                   const Context& context);
 
+// The table of a map by which each row reads itself.
+void number_rows(Rows rows, int32_t* table, const Context& context);
+
 // The epilogue on `sums`, of which each `terms` adjacent columns add up to one of `out`. Any
 // columns beyond those are ignored.
 void finish_sums(Matrix sums, int terms, const Epilogue& epilogue, Matrix out,

@@ -9,10 +9,10 @@ void upload(const void* from, Bytes to, Stream) { std::memcpy(to.data, from, to.
 
 void Executor::drop_graphs() {}
 
-void Executor::set_rows(int grid, int rows, Stream) {
-  if (rows < 0 || rows > plan_->capacities.at(grid))
-    throw std::invalid_argument("the sites do not fit the plan");
-  *Frame(*plan_, memory_).status(grid) = {rows, rows, 0};
+void Executor::copy_sites(Sites from, int32_t* to, CellStatus* status, Stream) {
+  const int rows = from.rows.capacity;
+  std::copy_n(from.coords, int64_t(rows) * from.width, to);
+  *status = {rows, rows, 0};
 }
 
 void Executor::run(int stage, Stream stream) {

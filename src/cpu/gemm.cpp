@@ -56,6 +56,8 @@ namespace gemm {
 
 View view_for(const Convolution&, Settings) { return View::kNone; }
 size_t partials_bytes(const Convolution&, Settings) { return 0; }
+bool reads_cells(const Convolution&, int, Settings) { return false; }
+
 bool takes_groups(const Convolution&, Settings) { return false; }
 bool reads_two_parts(const Convolution&, Settings) { return false; }
 

@@ -23,8 +23,9 @@ if(80 IN_LIST CMAKE_CUDA_ARCHITECTURES)
 endif()
 
 add_library(kernels OBJECT curves.cu depthwise.cu device.cu executor.cu shared_kernels.cu gemm.cu
-  batch_norm.cu coordinates.cu gather_gemm_scatter.cu implicit_gemm.cu weight_gradient_fp32.cu
-  mend_groups.cu packed.cu pairs.cu pooling.cu runtime.cu sddmm.cu spmm.cu tiles.cu weight_gradient.cu)
+  batch_norm.cu coordinates.cu gather_gemm_scatter.cu implicit_gemm.cu implicit_gemm_narrow.cu
+  mend_groups.cu packed.cu pairs.cu pooling.cu runtime.cu sddmm.cu spmm.cu tiles.cu weight_gradient.cu
+  weight_gradient_fp32.cu)
 add_library(cuda_core OBJECT ${SHARED_SOURCES})
 target_link_libraries(cuda_core PUBLIC ${CMAKE_DL_LIBS})
 set(objects cuda_core kernels)

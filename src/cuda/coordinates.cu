@@ -9,7 +9,7 @@
 namespace sparseconv {
 namespace {
 
-constexpr int kOffsetsPerThread = 16;
+constexpr int kOffsetsPerThread = 16, kResidentThreads = 2048;
 
 // Most threads have nothing to add, and find that out without an atomic.
 __device__ void raise_to(int32_t* field, int32_t value) {
@@ -100,41 +100,51 @@ __global__ void write_cells(Sites sites, Stride stride, HashTable table, CellWor
   if (first == row && place < coords.rows) cell.store(coords.data, place);
 }
 
+// Some queries have many more neighbours than others, so a warp lists all that pass the filter, and
+// its lanes take equal shares of those to the hash table.
 template <int Width>
-__global__ void find_neighbours(Sites sites, HashTable hash_table, SiteFilter filter, Sites queries,
-                                Array<const int64_t> offsets, Stride scale, int searched,
-                                bool mirror, int32_t* table) {
+__global__ void __launch_bounds__(kBlock)
+    find_neighbours(Sites sites, HashTable hash_table, SiteFilter filter, Sites queries,
+                    Array<const int64_t> offsets, Stride scale, int searched, int each, bool mirror,
+                    int32_t* table) {
   __shared__ SiteFilter::Hash steps[kOffsetsPerThread];
-  const int first = blockIdx.y * kOffsetsPerThread,
-            count = min(searched - first, kOffsetsPerThread);
+  __shared__ uint16_t lists[kBlock / 32][32 * kOffsetsPerThread];  // 32 * offset + lane
+  const int first = blockIdx.y * each, count = min(searched - first, each);
   const auto offset = [&](int i) { return offsets.data + (first + i) * (Width - 1); };
-  if (threadIdx.x < count) steps[threadIdx.x] = SiteFilter::hash<Width>(0, offset(threadIdx.x));
+  if (threadIdx.x < kOffsetsPerThread)
+    steps[threadIdx.x] = SiteFilter::hash<Width>(0, offset(min(int(threadIdx.x), count - 1)));
+  const int lane = threadIdx.x % 32, own = thread_index();
+  const bool real = own < queries.rows.size();
+  const Site<Width> origin = real ? Site<Width>::load(queries.coords, own) : Site<Width>{};
   __syncthreads();
-  const int query = thread_index();
-  if (query >= queries.rows.size()) return;
 
-  const Site<Width> origin = Site<Width>::load(queries.coords, query);
-  uint32_t scaled[Width - 1];
-#pragma unroll
-  for (int i = 0; i < Width - 1; ++i) scaled[i] = uint32_t(origin.at[i + 1]) * scale.step[i];
-  const SiteFilter::Hash hash = SiteFilter::hash<Width>(origin.at[0], scaled);
   const int64_t pitch = queries.rows.capacity;
   uint32_t candidates = 0;
+  if (real) {
+    uint32_t scaled[Width - 1];
 #pragma unroll
-  for (int i = 0; i < kOffsetsPerThread; ++i) {
-    if (i < count) candidates |= uint32_t(filter.may_hold(hash + steps[i])) << i;
+    for (int i = 0; i < Width - 1; ++i) scaled[i] = uint32_t(origin.at[i + 1]) * scale.step[i];
+    candidates = filter.may_hold(SiteFilter::hash<Width>(origin.at[0], scaled), steps, count);
   }
-  for (int i = 0; i < count; ++i) table[(first + i) * pitch + query] = -1;
-  for (; candidates; candidates &= candidates - 1) {
-    const int i = __ffs(candidates) - 1, k = first + i, opposite = int(offsets.rows) - 1 - k;
-    Site<Width> site = origin;
-    int row = query;
-    if (!mirror || k != opposite) {
-      const bool fits = site.move(offset(i), scale.step);
-      row = fits ? hash_table.find(site, SiteReader<Width>{sites.coords}) : -1;
-      if (mirror && row >= 0) table[opposite * pitch + row] = query;
-    }
+  uint16_t* list = lists[threadIdx.x / 32];
+  int listed = 0;
+  for (int i = 0; i < count; ++i) {
+    const bool is_centre = mirror && first + i == searched - 1 && offsets.rows % 2;
+    const bool is_candidate = candidates >> i & 1 && !is_centre;
+    const unsigned lanes = __ballot_sync(kAllLanes, is_candidate);
+    if (is_candidate) list[listed + __popc(lanes & ((1u << lane) - 1))] = 32 * i + lane;
+    listed += __popc(lanes);
+    if (real) table[(first + i) * pitch + own] = is_centre ? own : -1;
+  }
+  __syncwarp();
+  for (int next = lane; next < listed; next += 32) {
+    const int i = list[next] / 32, query = own - lane + list[next] % 32, k = first + i;
+    Site<Width> site = Site<Width>::load(queries.coords, query);
+    if (!site.move(offset(i), scale.step)) continue;
+    const int row = hash_table.find(site, SiteReader<Width>{sites.coords});
+    if (row < 0) continue;
     table[k * pitch + query] = row;
+    if (mirror) table[(offsets.rows - 1 - k) * pitch + row] = query;
   }
 }
 
@@ -182,12 +192,16 @@ void neighbours(Sites sites, Bytes hash_table, Sites queries, Array<const int64_
                 const std::vector<int32_t>& scale, bool mirror, Ptr<int32_t> table, Stream stream) {
   const int64_t pitch = queries.rows.capacity;
   const int searched = int(mirror ? ceil_div(offsets.rows, 2) : offsets.rows);
+  // A thread's probes follow one another, so a small grid's threads each take fewer offsets.
+  const int64_t at_once = int64_t(device_info(stream).multiprocessors) * kResidentThreads;
+  const int each =
+      int(std::clamp<int64_t>(ceil_div(pitch * searched, at_once), 1, kOffsetsPerThread));
   fill_bytes(table + searched * pitch, 0xFF, (offsets.rows - searched) * pitch * 4, stream);
   with_width(sites.width, [&](auto width) {
-    launch<find_neighbours<width()>>(for_each(pitch, stream, ceil_div(searched, kOffsetsPerThread)),
-                                     sites, SiteFilter::table_in(hash_table),
-                                     SiteFilter(hash_table), queries, offsets, Stride::of(scale),
-                                     searched, mirror, table.data);
+    launch<find_neighbours<width()>>(for_each(pitch, stream, ceil_div(searched, each)), sites,
+                                     SiteFilter::table_in(hash_table), SiteFilter(hash_table),
+                                     queries, offsets, Stride::of(scale), searched, each, mirror,
+                                     table.data);
   });
 }
 

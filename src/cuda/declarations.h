@@ -46,13 +46,17 @@ void multiply_pairs(Matrix feats, Matrix more, Matrix grad, Links links, Bytes p
 // Implicit GEMM, on tiles of output rows
 
 constexpr int kMaxSortedOffsets = 32;
+constexpr int kSizeReadInCells = 5;  // by the kernel for narrow layers
 
 // `view` is kTiles or kHalves.
 size_t tiles_bytes(Links links, View view);
 void sort_tiles(Links links, View view, Bytes tiles, Context& context);
 bool goes_by_halves(const Convolution& convolution, Settings settings);
+// Whether a row of its input is so short that a kernel without tiles is quicker.
+bool is_narrow(const Convolution& convolution, Settings settings);
+int input_step(const Convolution& convolution, Settings settings);
 
-// `feats` and `more` have a multiple of `channel_step` columns, and `out` and the residual have a
+// `feats` and `more` have a multiple of `input_step` columns, and `out` and the residual have a
 // multiple of 8 columns. Without tiles, rows keep their order and no offset is skipped.
 void implicit_gemm(const Convolution& convolution, Packing packing, Context& context);
 

@@ -98,7 +98,14 @@ class Capture {
 // A convolution reads its map before it waits for the kernel just before it.
 __global__ void separate() {}
 
-__global__ void write_status(CellStatus* status, int rows) { *status = {rows, rows, 0}; }
+__global__ void write_grid(Sites from, int32_t* to, CellStatus* status) {
+  const int rows = from.rows.capacity;
+  if (thread_index() == 0) *status = {rows, rows, 0};
+  if (thread_index() >= rows) return;
+#pragma unroll 4
+  for (int64_t i = 0; i < from.width; ++i)
+    to[i * rows + thread_index()] = from.coords[i * rows + thread_index()];
+}
 
 }  // namespace
 
@@ -126,10 +133,8 @@ void Executor::drop_graphs() {
   if (graphs_) graphs_->by_stage.clear();
 }
 
-void Executor::set_rows(int grid, int rows, Stream stream) {
-  if (rows < 0 || rows > plan_->capacities.at(grid))
-    throw std::invalid_argument("the sites do not fit the plan");
-  launch<write_status>({1, 1, stream}, Frame(*plan_, memory_).status(grid), rows);
+void Executor::copy_sites(Sites from, int32_t* to, CellStatus* status, Stream stream) {
+  launch<write_grid>(for_each(std::max(from.rows.capacity, 1), stream), from, to, status);
 }
 
 void Executor::run(int stage, Stream stream) {

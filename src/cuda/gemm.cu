@@ -39,7 +39,7 @@ bool is_implicit(const Convolution& c, Settings settings) {
 void run_implicit(Convolution c, Packing packing, Context& context) {
   if (!packing.runs) return implicit_gemm(c, packing, context);
   const DType dtype = c.out.dtype;
-  c.feats = padded(c.feats, channel_step(product_of(dtype, context.settings)), dtype, context);
+  c.feats = padded(c.feats, input_step(c, context.settings), dtype, context);
   if (Floats& residual = c.epilogue.residual; residual.data)
     residual = padded({residual, c.out.rows, c.out.cols, c.out.count}, 8, dtype, context);
   const Result out(c.out, 8, dtype, context);
@@ -61,17 +61,12 @@ void run_scattered(const Convolution& c, Packing packing, Context& context) {
   finish_sums(sums, 1, c.epilogue, c.out, context);
 }
 
-__global__ void number_rows(int32_t* table, int rows) {
-  if (thread_index() < rows) table[thread_index()] = thread_index();
-}
-
 }  // namespace
 
 void linear(Matrix feats, Floats weight, bool out_first, Floats bias, Matrix out,
             Context& context) {
-  const int rows = int(out.rows);
-  int32_t* table = context.take<int32_t>(rows);
-  if (!context.is_dry) launch<number_rows>(for_each(rows, context.stream), table, rows);
+  int32_t* table = context.take<int32_t>(out.rows);
+  number_rows(out.used(), table, context);
   Convolution c{feats};
   c.weight = {
       weight, 1, feats.cols, out.cols, 0, out_first ? 1 : out.cols, out_first ? feats.cols : 1};
@@ -94,7 +89,8 @@ namespace gemm {
 View view_for(const Convolution& c, Settings settings) {
   if (!is_implicit(c, settings)) return View::kPairs;
   const auto [offsets, rows] = std::pair(c.weight.offsets, c.map.links.rows.capacity);
-  if (!rows || offsets == 1 || offsets > kMaxSortedOffsets) return View::kNone;
+  if (!rows || offsets == 1 || offsets > kMaxSortedOffsets || is_narrow(c, settings))
+    return View::kNone;
   if (goes_by_halves(c, settings)) return View::kHalves;
   // Where each offset fills whole MMAs, skipping one changes no bit. Only then may the choice
   // depend on the number of rows, and not if they are summed by tile, or in true fp32.
@@ -115,6 +111,10 @@ bool reads_two_parts(const Convolution& c, Settings settings) {
   const DType dtype = c.feats.dtype;
   const int step = channel_step(product_of(dtype, settings));
   return is_implicit(c, settings) && suits(c.feats, step, dtype) && suits(c.more, step, dtype);
+}
+
+bool reads_cells(const Convolution& c, int size, Settings settings) {
+  return is_implicit(c, settings) && is_narrow(c, settings) && size == kSizeReadInCells;
 }
 
 bool takes_groups(const Convolution& c, Settings settings) { return is_implicit(c, settings); }

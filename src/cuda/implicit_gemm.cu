@@ -12,6 +12,8 @@ constexpr double kCostliestTile = 1.6;
 constexpr double kSmallJobs = 1.25;
 // With fewer, going by halves costs more than it saves. At 256 channels it is a twentieth slower.
 constexpr int kLeastInputsOfHalves = 512, kLeastJobsOfHalves = 512;
+// The narrow kernel gathers its input again for every 32 output channels.
+constexpr int kMostOutputsOfNarrow = 64;
 
 // The quickest of `shapes`. The packed weights depend on it, and results do not.
 JobShape quickest(std::vector<JobShape> shapes, const Convolution& c, Product product,
@@ -59,6 +61,7 @@ void run(const Convolution& c, Product product, Packing packing, Context& contex
   int32_t* has_nan = packing.runs && c.weight.groups > 1 ? context.take<int32_t>(1) : nullptr;
   const size_t carried = size_t(links.rows.capacity) * packed.count * packed.width;
   float* unfinished = packing.runs && by_halves ? context.take<float>(carried) : nullptr;
+  context.fills_device |= shape.fills_device;
   if (context.is_dry) return;
   if (packing.packs) pack_weights(c.weight, links.mirrored, c.epilogue, packed, context.stream);
   if (!packing.runs || !links.rows.capacity) return;
@@ -80,6 +83,7 @@ void run(const Convolution& c, Product product, Packing packing, Context& contex
                        sums.feats.data,
                        sums.out.data,
                        sums.relu && !sums.out.data ? statistics + kScale * c.out.cols : nullptr};
+  problem.in_cells = c.map.in_cells;
   if (by_halves) {
     const Halves halves = parts_of<Halves>(c.map.halves, links);
     problem.tiles = halves.tiles[0], problem.unfinished = unfinished;
@@ -106,7 +110,21 @@ bool goes_by_halves(const Convolution& c, Settings settings) {
          jobs >= kLeastJobsOfHalves;
 }
 
+bool is_narrow(const Convolution& c, Settings settings) {
+  const Weights& weight = c.weight;
+  const Product product = product_of(c.feats.dtype, settings);
+  return product != Product::kFloat32 && weight.groups == 1 && weight.offsets > 1 &&
+         weight.in <= channel_step(product) && weight.out <= kMostOutputsOfNarrow;
+}
+
+int input_step(const Convolution& c, Settings settings) {
+  const bool is_half_chunk = is_narrow(c, settings) && c.weight.in <= 4;
+  return is_half_chunk ? 4 : channel_step(product_of(c.feats.dtype, settings));
+}
+
 void implicit_gemm(const Convolution& c, Packing packing, Context& context) {
+  if (is_narrow(c, context.settings))
+    return run<Narrow>(c, product_of(c.feats.dtype, context.settings), packing, context);
   with_product(product_of(c.feats.dtype, context.settings), [&](auto product) {
 #ifdef SC_HOPPER
     if (context.settings.target >= 90) return run<Sm90<product()>>(c, product, packing, context);

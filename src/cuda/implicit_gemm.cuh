@@ -2,8 +2,8 @@
 //
 // A job is a tile of output rows and a panel of output channels, so each output has one writer and
 // needs no atomics. It reduces over the tile's offsets and the input channels as one axis, in
-// stages of a few 16-byte chunks. A stage may span offsets, which is how a stem with four channels,
-// or a layer with 96, wastes nothing on padding.
+// stages of a few 16-byte chunks. A stage may span offsets, which is how a layer with 16 or 96
+// channels wastes nothing on padding.
 #pragma once
 
 #include <vector>
@@ -33,6 +33,8 @@ struct ImplicitGemm {
   // `unfinished`, and the second starts from them as `earlier`.
   int first_offset = 0;
   float *earlier = nullptr, *unfinished = nullptr;  // [rows, packed.count * packed.width]
+
+  const CellMap* in_cells = nullptr;  // as in `Map`, and in the host's memory
 
   // The nth costliest tile, or without a schedule simply the nth.
   __device__ TileEntry tile(int nth) const {
@@ -87,6 +89,7 @@ constexpr int kWidthOfHalves = 256;
 // The rows and channels of a job, and the nanoseconds that eight chunks of it take on an H100.
 struct JobShape {
   int rows, width, time;
+  bool fills_device = false;  // as in `Context`
 
   // In all such shapes of a target, a warp has the same rows, and so takes the same sums.
   constexpr bool can_sum() const { return rows == kTileRows && width <= kWidestSummed; }
@@ -101,6 +104,12 @@ struct Sm90 {
 
 template <Product P>
 struct Sm80 {
+  static std::vector<JobShape> shapes();
+  static void launch(const ImplicitGemm& problem, JobShape shape, Stream stream);
+};
+
+// The same for a layer that `is_narrow`, on either target.
+struct Narrow {
   static std::vector<JobShape> shapes();
   static void launch(const ImplicitGemm& problem, JobShape shape, Stream stream);
 };

@@ -3,9 +3,8 @@
 // A block has one job. All its warps gather, and each multiplies 32 rows by some of the channels.
 // Stages are short, so that two blocks of the widest fit in the 99 KB of a consumer card. Where a
 // slab of 16 rows has no neighbour, it is neither gathered nor multiplied.
-#include <cute/arch/mma_sm80.hpp>
-
 #include "cuda/epilogue_sums.cuh"
+#include "cuda/mma_sm80.cuh"
 
 namespace sparseconv {
 namespace {
@@ -14,16 +13,6 @@ constexpr Product kProduct = Product::SC_PRODUCT;
 using T = Value<kProduct>;
 constexpr bool kSplit = kProduct == Product::kFloat32;
 constexpr int kStageChunks = 4, kSlabs = kTileRows / 16;
-
-using Instruction = std::conditional_t<
-    kProduct == Product::kTf32, cute::SM80_16x8x8_F32TF32TF32F32_TN,
-    std::conditional_t<kProduct == Product::kFloat16, cute::SM80_16x8x16_F32F16F16F32_TN,
-                       cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
-
-__device__ void mma(float* d, const uint32_t* a, const uint32_t* b) {
-  Instruction::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], d[0], d[1], d[2],
-                   d[3]);
-}
 
 template <int Width, int Across, int Stages, int Blocks>
 struct Shape {
@@ -203,7 +192,7 @@ class Multiplier {
         for (int term = 0; term < kTerms; ++term) {
 #pragma unroll
           for (int n = 0; n < S::kWarpWidth / 8; ++n)
-            mma(own + 4 * n, a[left_part(term)], b[right_part(term)][n / 2] + n % 2 * 2);
+            mma<kProduct>(own + 4 * n, a[left_part(term)], b[right_part(term)][n / 2] + n % 2 * 2);
         }
 #pragma unroll
         for (int i = 0; i < S::kWarpWidth / 2; ++i) carry(own[i], sums[slab][i]);
@@ -225,7 +214,7 @@ class Multiplier {
           if constexpr (kProduct == Product::kTf32) round_to_tf32(a[slab]);
 #pragma unroll
           for (int n = 0; n < S::kWarpWidth / 8; ++n)
-            mma(sums[slab] + 4 * n, a[slab], b[n / 2] + n % 2 * 2);
+            mma<kProduct>(sums[slab] + 4 * n, a[slab], b[n / 2] + n % 2 * 2);
         }
       }
     }

@@ -18,7 +18,7 @@ using Operand = std::conditional_t<
     std::conditional_t<kProduct == Product::kTf32, cutlass::tfloat32_t, cutlass::bfloat16_t>>;
 
 constexpr int kStageChunks = kRowBytes / kChunkBytes, kGatherWarps = 3;
-constexpr int kThreads = 3 * kWarpgroup, kGatherRegisters = 72, kMultiplyRegisters = 216;
+constexpr int kThreads = 3 * kWarpgroup;
 static_assert(kStageChunks == kZeroChunks);
 
 // Up to eight of a tile's offsets, which is a whole number of stages. Row numbers reach the
@@ -46,7 +46,15 @@ struct Shape {
     uint4 weights[kStageChunks * kVectors];
   };
 
-  static constexpr int kRoom = 222 << 10, kSegmentBytes = sizeof(Segment<Rows>);
+  // A network's first layers are its narrowest, and run while its maps are built. They leave two
+  // fifths of the registers and some shared memory for that. A launch bound holds the former down.
+  static constexpr bool kLeavesRoom = sizeof(T) == 2 && Width == 32;
+  static constexpr int kBoundThreads = kLeavesRoom ? 5 * kWarpgroup : kThreads;
+  static constexpr int kGatherRegisters = kLeavesRoom ? 64 : 72;
+  static constexpr int kMultiplyRegisters = kLeavesRoom ? 112 : 216;
+
+  static constexpr int kRoom = (kLeavesRoom ? 186 : 222) << 10;
+  static constexpr int kSegmentBytes = sizeof(Segment<Rows>);
   static constexpr int kStages = std::min<int>((kRoom - 4 * kSegmentBytes) / sizeof(Stage), 9);
   static constexpr int kSegments =
       std::min<int>((kRoom - kStages * sizeof(Stage)) / kSegmentBytes, 16);
@@ -385,7 +393,7 @@ __device__ void multiply(const ImplicitGemm& p, typename S::Shared& shared, int 
 }
 
 template <class S, bool Sums>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(S::kBoundThreads, 1)
     convolve_sm90(const __grid_constant__ ImplicitGemm p) {
   auto& shared = shared_memory<typename S::Shared>();
   shared.stages.initialise(32 + 1, sizeof(T) == 4 ? 2 * kWarpgroup : S::kTakeTurns ? 4 : 8);
@@ -396,30 +404,32 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int panel = blockIdx.x % p.packed.count, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<kGatherRegisters>();
+    cutlass::arch::warpgroup_reg_dealloc<S::kGatherRegisters>();
     warp < kGatherWarps ? gather<S>(p, shared, panel, warp) : fetch_sources<S>(p, shared);
     await_all_copies();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kMultiplyRegisters>();
+    cutlass::arch::warpgroup_reg_alloc<S::kMultiplyRegisters>();
     multiply<S, Sums>(p, shared, panel, warp / 4 - 1);
   }
 }
 
 template <int Rows, int Width, int Time>
 struct Choice {
-  static constexpr JobShape kShape{Rows, Width, Time};
+  using S = Shape<Rows, Width>;
+  static constexpr JobShape kShape{Rows, Width, Time, !S::kLeavesRoom};
 
   static void launch_if(JobShape shape, ImplicitGemm p, Stream stream) {
     if (shape.rows != Rows || shape.width != Width) return;
     if (Rows < kTileRows || p.packed.count > 1 || !count_shares(stream)) p.tiles.shares = nullptr;
-    using S = Shape<Rows, Width>;
     const int jobs = ceil_div(p.rows.capacity, kTileRows) * (kTileRows / Rows);
     const int sharing = std::clamp(device_info(stream).multiprocessors / p.packed.count, 1, jobs);
-    const Launch blocks{sharing * p.packed.count, kThreads, stream, sizeof(typename S::Shared)};
+    Launch blocks =
+        Launch{sharing * p.packed.count, kThreads, stream, sizeof(typename S::Shared)}.early();
+    if (S::kLeavesRoom) blocks.shared_in_all = device_info(stream).shared_bytes;
     if constexpr (sizeof(T) == 2 && kShape.can_sum()) {
-      if (p.partials.sums) return launch<convolve_sm90<S, true>>(blocks.early(), p);
+      if (p.partials.sums) return launch<convolve_sm90<S, true>>(blocks, p);
     }
-    launch<convolve_sm90<S, false>>(blocks.early(), p);
+    launch<convolve_sm90<S, false>>(blocks, p);
   }
 };
 

@@ -31,4 +31,5 @@ void for_elements(Rows rows, int cols, const Context& context, const Body& body)
 #include "common/kernels/copies.h"
 #include "common/kernels/dense.h"
 #include "common/kernels/new_sites.h"
+#include "common/kernels/octree.h"
 #include "common/kernels/pooling.h"

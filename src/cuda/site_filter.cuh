@@ -44,8 +44,23 @@ class SiteFilter {
     atomicAnd(words_ + bit(hash) / 32, ~(1u << bit(hash) % 32));
   }
 
-  __device__ bool may_hold(Hash hash) const {
-    return !(__ldg(words_ + bit(hash) / 32) >> bit(hash) % 32 & 1);
+  // A bit for each of the first `count` steps from `origin` that may lead to a site. Every lane
+  // reads another cache line, so a word is not loaded twice in a row.
+  template <int Most>
+  __device__ uint32_t may_hold(Hash origin, const Hash (&steps)[Most], int count) const {
+    uint32_t bits[Most] = {}, words[Most], found = 0;
+    const auto is_new = [&](int i) { return i == 0 || bits[i] / 32 != bits[i - 1] / 32; };
+#pragma unroll
+    for (int i = 0; i < Most; ++i) {
+      bits[i] = bit(origin + steps[i]);
+      words[i] = i < count && is_new(i) ? __ldg(words_ + bits[i] / 32) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < Most; ++i) {
+      if (!is_new(i)) words[i] = words[i - 1];
+      found |= (~words[i] >> bits[i] % 32 & 1) << i;
+    }
+    return found & ((1u << count) - 1);
   }
 
  private:

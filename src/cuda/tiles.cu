@@ -61,33 +61,43 @@ struct Work {
   }
 };
 
-// Blocks are large, since each adds to all the frequencies, and then has to rank them.
-constexpr int kWideBlock = 1024;
-static_assert(kWideBlock == kPairsOfOffsets);
+// A block has many rows, since each adds to all the frequencies, and then has to rank them. It has
+// half as many threads, which find room beside a convolution.
+constexpr int kWideBlock = 512, kWarps = kWideBlock / 32;
+constexpr int kRowsOfThread = kPairsOfOffsets / kWideBlock;
+
+__device__ int row_of_thread(int nth) {
+  return blockIdx.x * kPairsOfOffsets + nth * kWideBlock + threadIdx.x;
+}
 
 __global__ void __launch_bounds__(kWideBlock) make_masks(Links links, Work work) {
-  __shared__ uint32_t having[32][32 + 1];  // by warp and offset, the lanes whose rows have it
-  const int row = thread_index(), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  uint32_t mask = 0;
-  if (row < links.rows.size()) {
+  __shared__ uint32_t having[32][32 + 1];  // by 32 rows and offset, those that have it
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = links.rows.size();
+  uint32_t masks[kRowsOfThread] = {};
 #pragma unroll 9
-    for (int k = 0; k < links.offsets; ++k) {
-      mask |= uint32_t(links.table[int64_t(k) * links.rows.capacity + row] >= 0) << k;
-    }
-    work.masks[row] = mask;
-  }
-  uint32_t own = 0;
   for (int k = 0; k < links.offsets; ++k) {
-    const uint32_t lanes = __ballot_sync(kAllLanes, mask >> k & 1);
-    if (lane == k) own = lanes;
-  }
-  having[warp][lane] = own;
-  __syncthreads();
-  int both = 0;
+    const int32_t* table = links.table + int64_t(k) * links.rows.capacity;
 #pragma unroll
-  for (int other = 0; other < 32; ++other)
-    both += __popc(having[other][warp] & having[other][lane]);
-  if (both) atomicAdd(work.frequencies + threadIdx.x, both);
+    for (int i = 0; i < kRowsOfThread; ++i)
+      masks[i] |= uint32_t((row_of_thread(i) < rows ? table[row_of_thread(i)] : -1) >= 0) << k;
+  }
+#pragma unroll
+  for (int i = 0; i < kRowsOfThread; ++i) {
+    if (row_of_thread(i) < rows) work.masks[row_of_thread(i)] = masks[i];
+    uint32_t own = 0;
+    for (int k = 0; k < links.offsets; ++k) {
+      const uint32_t lanes = __ballot_sync(kAllLanes, masks[i] >> k & 1);
+      if (lane == k) own = lanes;
+    }
+    having[i * kWarps + warp][lane] = own;
+  }
+  __syncthreads();
+  for (int k = warp; k < links.offsets; k += kWarps) {
+    int both = 0;
+#pragma unroll
+    for (int other = 0; other < 32; ++other) both += __popc(having[other][k] & having[other][lane]);
+    if (both) atomicAdd(work.frequencies + 32 * k + lane, both);
+  }
 }
 
 // The place of this lane's value among the warp's, from the least. Earlier lanes win ties.
@@ -104,29 +114,46 @@ __device__ int rank_in_warp(int value) {
 __global__ void __launch_bounds__(kWideBlock) make_keys(Links links, Work work) {
   // By an offset's rarity, the commoner ones in the order in which they come with it.
   __shared__ uint8_t by_rarity[32], beside[32][32 + 4];
-  const int row = thread_index(), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const bool real = row < links.rows.size(), is_offset = lane < links.offsets;
-  const uint32_t mask = real ? work.masks[row] : 0;
-  const int with_warp = work.frequencies[threadIdx.x];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = links.rows.size();
+  const bool is_offset = lane < links.offsets;
+  uint32_t masks[kRowsOfThread];
+  int together[kRowsOfThread];
+#pragma unroll
+  for (int i = 0; i < kRowsOfThread; ++i) {
+    masks[i] = row_of_thread(i) < rows ? work.masks[row_of_thread(i)] : 0;
+    together[i] = work.frequencies[i * kWideBlock + threadIdx.x];
+  }
   const int rarity = rank_in_warp(is_offset ? work.frequencies[33 * lane] : INT32_MAX);
-  const int first = __shfl_sync(kAllLanes, rarity, warp);
-  beside[first][rank_in_warp(is_offset && rarity > first ? with_warp : INT32_MAX)] = lane;
+#pragma unroll
+  for (int i = 0; i < kRowsOfThread && work.passes > 1; ++i) {
+    const int first = __shfl_sync(kAllLanes, rarity, i * kWarps + warp);
+    beside[first][rank_in_warp(is_offset && rarity > first ? together[i] : INT32_MAX)] = lane;
+  }
   if (warp == 0) by_rarity[rarity] = lane;
   __syncthreads();
 
-  uint32_t key = 0;
-  const auto append = [&](int k) { key = key << 1 | ((key ^ mask >> k) & 1); };
-  if (work.passes == 1) {  // one digit holds the whole mask
-    for (int rank = 0; rank < links.offsets; ++rank) append(by_rarity[rank]);
-  } else {
-    for (int rank = links.offsets - 1; rank >= 0; --rank)
-      key = mask >> by_rarity[rank] & 1 ? rank : key;
-    const uint8_t* others = beside[key];
-    const int gray_bits = work.passes * kDigitBits - (links.offsets <= 16 ? 4 : 5);
-#pragma unroll 4
-    for (int rank = 0; rank < gray_bits; ++rank) append(others[rank]);
+  // One digit holds a short mask whole. A longer one's key begins with its rarest offset.
+  uint32_t keys[kRowsOfThread] = {};
+  const uint8_t* others[kRowsOfThread];
+  for (int rank = links.offsets - 1; rank >= 0 && work.passes > 1; --rank) {
+#pragma unroll
+    for (int i = 0; i < kRowsOfThread; ++i)
+      keys[i] = masks[i] >> by_rarity[rank] & 1 ? rank : keys[i];
   }
-  work.put(0, real, row, {key, uint32_t(row)});
+#pragma unroll
+  for (int i = 0; i < kRowsOfThread; ++i) others[i] = work.passes > 1 ? beside[keys[i]] : by_rarity;
+  const int gray_bits =
+      work.passes > 1 ? work.passes * kDigitBits - (links.offsets <= 16 ? 4 : 5) : links.offsets;
+  for (int rank = 0; rank < gray_bits; ++rank) {
+#pragma unroll
+    for (int i = 0; i < kRowsOfThread; ++i)
+      keys[i] = keys[i] << 1 | ((keys[i] ^ masks[i] >> others[i][rank]) & 1);
+  }
+#pragma unroll
+  for (int i = 0; i < kRowsOfThread; ++i) {
+    const int row = row_of_thread(i);
+    work.put(0, row < rows, row, {keys[i], uint32_t(row)});
+  }
 }
 
 // A stable pass. A block sorts its own entries, and the counts say where each digit's run goes.
@@ -331,7 +358,7 @@ void sort_rows(Links links, Tiles tiles, Context& context) {
   const Stream stream = context.stream;
   const int capacity = links.rows.capacity;
   fill_bytes(work.frequencies, 0, work.counters() * sizeof(int32_t), stream);
-  const Launch rows{ceil_div(capacity, kWideBlock), kWideBlock, stream};
+  const Launch rows{ceil_div(capacity, kRowsOfThread * kWideBlock), kWideBlock, stream};
   launch<make_masks>(rows, links, work);
   launch<make_keys>(rows, links, work);
   for (int pass = 0; pass < work.passes; ++pass) {

@@ -1,6 +1,7 @@
 // Turns steps into tasks. Each operation has one function here, and a line in lower.cpp's table.
 #pragma once
 
+#include "runtime/descents.h"
 #include "runtime/plan.h"
 
 namespace sparseconv::runtime {
@@ -9,7 +10,8 @@ class Builder {
  public:
   using Work = std::function<void(Frame&, Context&)>;
 
-  Builder(Plan& plan, Stream stream) : plan(plan), stream_(stream) {}
+  Builder(Plan& plan, Stream stream)
+      : plan(plan), descents(find_descents(plan.program, plan.capacities)), stream_(stream) {}
 
   // Runs `work` dry, which shows the buffers that it uses and the scratch memory that it needs.
   void add(Lane lane, Work work);
@@ -37,6 +39,8 @@ class Builder {
   void lower(const Step& step);
 
   Plan& plan;
+  const std::map<int, Descent> descents;
+  std::map<int, int> parents, children;  // by the grid of cells, the buffers of a `Level`
   int stage = 0;
   std::map<int, const Step*> postponed;  // by the value that it makes
   std::map<const Step*, int>
@@ -51,6 +55,9 @@ class Builder {
   std::map<std::vector<int64_t>, int> offsets_;
   std::map<int, Lane> lanes_;
 };
+
+// What a task reads in place of the table of a map that has a `Descent`.
+std::function<CellMap(const Frame&)> map_in_cells(Builder&, int map);
 
 void lower_cells(Builder&, const Step&);
 void lower_reach(Builder&, const Step&);

@@ -1,5 +1,7 @@
 #include "runtime/executor.h"
 
+#include "common/elementwise.h"
+
 namespace sparseconv::runtime {
 
 Executor::Executor(std::shared_ptr<const Plan> plan, Bytes arena, Bytes constants)
@@ -21,6 +23,22 @@ void Executor::bind(const std::vector<uintptr_t>& addresses) {
 
 void Executor::prepare(Stream stream) {
   for (const Task& task : plan_->preparation) run(task, stream);
+}
+
+void Executor::write_sites(int grid, Sites sites, Stream stream) {
+  const Frame frame(*plan_, memory_);
+  const Array<int32_t> room = frame.coords(grid);
+  if (sites.rows.capacity > room.rows || sites.width != room.cols)
+    throw std::invalid_argument("the sites do not fit the plan");
+  copy_sites(sites, room.data, frame.status(grid), stream);
+}
+
+void Executor::write_features(int value, Matrix feats, Stream stream) {
+  const Type& type = plan_->program.types.at(value);
+  if (feats.rows > plan_->capacities.at(type.grid) || feats.cols != type.size)
+    throw std::invalid_argument("the features do not fit the plan");
+  const Matrix room{Frame(*plan_, memory_).floats(value), feats.rows, feats.cols};
+  copy_columns(feats, 0, room, 0, feats.cols, Context(stream, plan_->settings, nullptr));
 }
 
 void Executor::run(const Task& task, Stream stream) const {

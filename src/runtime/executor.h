@@ -18,8 +18,9 @@ class Executor {
   // Fills the constants, for all executors that share them. It overwrites the arena.
   void prepare(Stream stream);
 
-  // Says how many sites of a grid the caller has written.
-  void set_rows(int grid, int rows, Stream stream);
+  // These copy an input from the device's memory to the arena. Features take the value's type.
+  void write_sites(int grid, Sites sites, Stream stream);
+  void write_features(int value, Matrix feats, Stream stream);
 
   void run(int stage, Stream stream);
 
@@ -31,8 +32,9 @@ class Executor {
   void run(const Task& task, Stream stream) const;
   CellStatus* statuses_in_arena() const;
 
-  // cpu/executor.cpp and cuda/executor.cu each define these, and `set_rows`, `run` and `statuses`.
+  // cpu/executor.cpp and cuda/executor.cu each define these, and the public `run` and `statuses`.
   struct Graphs;
+  static void copy_sites(Sites from, int32_t* to, CellStatus* status, Stream stream);
   void drop_graphs();
 
   std::shared_ptr<const Plan> plan_;

@@ -40,6 +40,20 @@ void report_grids(Builder& builder) {
   plan.tasks.push_back({0, kOnHost ? kMain : kGrids, {}, kAbsent, plan.grids, {}});
 }
 
+// The forward pass begins with all its maps, side by side and beside its first layers. They must be
+// done before a kernel that fills the GPU, since theirs would get a turn only between two such,
+// and delay the second.
+void begin_with_maps(Plan& plan) {
+  constexpr int kMostBeside = 16;  // tasks, during which all the maps' scratch memory is in use
+  std::vector<Task>& tasks = plan.tasks;
+  auto task = std::stable_partition(tasks.begin(), tasks.end(),
+                                    [](const Task& each) { return is_geometry(each.lane); });
+  for (int beside = 0; !kOnHost && task != tasks.end(); ++task) {
+    if (task->lane == kMain && (task->fills_device || ++beside > kMostBeside)) break;
+  }
+  plan.after_maps = int(task - tasks.begin());
+}
+
 }  // namespace
 
 Task Builder::task(Lane lane, Work work, Home scratch) {
@@ -47,6 +61,7 @@ Task Builder::task(Lane lane, Work work, Home scratch) {
   Frame frame(plan, &task.buffers);
   Context context = dry();
   task.run(frame, context);
+  task.fills_device = context.fills_device;
   if (context.used()) task.buffers.push_back(task.scratch = buffer(context.used(), scratch));
   return task;
 }
@@ -117,7 +132,9 @@ void Builder::lower(const Step& step) {
   const auto found = kOperations.find(step.operation);
   if (found == kOperations.end())
     throw std::invalid_argument("a program has the unknown operation " + step.operation);
-  for (const int value : step.inputs) require(value);
+  const bool may_skip_map = step.operation == "convolve";  // which is its first input
+  std::for_each(step.inputs.begin() + may_skip_map, step.inputs.end(),
+                [&](int value) { require(value); });
   found->second(*this, step);
 }
 
@@ -146,12 +163,7 @@ void lower(Plan& plan, Stream stream) {
     }
     if (builder.stage == 0) report_grids(builder);  // the host stops at once if one does not fit
     for (const Step* step : steps) builder.lower(*step);
-    // A convolution fills a GPU, and small kernels would get a turn only between two of them. So
-    // the forward pass begins with all its maps, side by side.
-    if (builder.stage == 0) {
-      std::stable_partition(plan.tasks.begin(), plan.tasks.end(),
-                            [](const Task& task) { return is_geometry(task.lane); });
-    }
+    if (builder.stage == 0) begin_with_maps(plan);
     ++builder.stage;
   }
 }

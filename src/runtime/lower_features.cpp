@@ -99,6 +99,15 @@ Reduction reduction_of(const Step& step) {
 void lower_convolve(Builder& builder, const Step& step) {
   const Frame sizes(builder.plan);
   Convolution sized = convolution_of(step, step.outputs.at(0), sizes, sizes);
+  const int map = step.inputs[kMap];
+  std::function<CellMap(const Frame&)> in_cells;
+  if (const auto descent = builder.descents.find(map);
+      descent != builder.descents.end() &&
+      reads_cells(sized, descent->second.size, builder.plan.settings)) {
+    in_cells = map_in_cells(builder, map);
+  } else {
+    builder.require(map);
+  }
   const Step* norm = norm_after(builder, step);
   const size_t summed = norm ? partials_bytes(sized, builder.plan.settings) : 0;
   const int partials = summed ? builder.partials[norm] = builder.buffer(summed) : kAbsent;
@@ -121,7 +130,7 @@ void lower_convolve(Builder& builder, const Step& step) {
   is_constant ? builder.prepare(pack) : builder.add(kPacking, pack);
 
   const View view = view_for(sized, builder.plan.settings);
-  const int viewed = builder.view(step.inputs[kMap], view);
+  const int viewed = builder.view(map, view);
   builder.add(kMain, [=, &step](Frame& f, Context& context) {
     Arena memory(f.bytes(packed).data);
     Convolution c = convolution_of(step, out, f, f);
@@ -132,6 +141,8 @@ void lower_convolve(Builder& builder, const Step& step) {
     }
     c.sums.partials = f.bytes(partials);
     c.map[view] = f.bytes(viewed);
+    const CellMap cells = in_cells ? in_cells(f) : CellMap{};
+    if (in_cells) c.map.in_cells = &cells;
     convolve(c, {memory, false, true}, context);
   });
 }

@@ -1,7 +1,6 @@
 // Places buffers by their lifetimes, and finds what each task must wait for in other lanes.
 #include <array>
 #include <numeric>
-#include <utility>
 
 #include "runtime/plan.h"
 
@@ -26,9 +25,9 @@ std::vector<Lifetime> lifetimes(const Plan& plan) {
   for (int stage = 0, begin = 0, end = 0; stage < int(plan.program.stages.size()); ++stage) {
     for (begin = end; end < count && plan.tasks[end].stage == stage; ++end) {
       const Lane lane = plan.tasks[end].lane;
-      int first = lane == kMain ? end : std::max(begin, end - kLead);
-      if (stage == 0 && is_geometry(lane)) first = begin;
-      for (const int buffer : plan.tasks[end].buffers) lives[buffer].cover(first, end);
+      int first = lane == kMain ? end : std::max(begin, end - kLead), last = end;
+      if (stage == 0 && is_geometry(lane)) first = begin, last = plan.after_maps - 1;
+      for (const int buffer : plan.tasks[end].buffers) lives[buffer].cover(first, last);
     }
     const Stage& ends = plan.program.stages[stage];
     for (const int value : ends.inputs) lives[value].cover(begin, stage ? begin : count);
@@ -79,7 +78,6 @@ void order_lanes(Plan& plan) {
   ByLane none;
   none.fill(kAbsent);
   constexpr int kCaller = -2;
-  bool has_begun = false;
   std::vector<int> writers(plan.buffers.size(), kAbsent);
   std::vector<ByLane> last_users(plan.buffers.size(), none);
   std::vector<ByLane> awaited(kLanes, none);
@@ -95,10 +93,8 @@ void order_lanes(Plan& plan) {
       int& latest = needed[plan.tasks[earlier].lane];
       latest = std::max(latest, earlier);
     };
-    if (task.lane == kMain && !std::exchange(has_begun, true)) {  // the first waits for all maps
-      for (int earlier = 0; earlier < index; ++earlier) {
-        if (plan.tasks[earlier].run) need(earlier);
-      }
+    for (int earlier = 0; index == plan.after_maps && earlier < index; ++earlier) {
+      if (plan.tasks[earlier].run && is_geometry(plan.tasks[earlier].lane)) need(earlier);
     }
     for (const int buffer : task.buffers) {
       if (plan.buffers[buffer].home != Home::kArena) continue;

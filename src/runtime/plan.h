@@ -34,8 +34,9 @@ struct Task {
   Lane lane;
   std::function<void(Frame&, Context&)> run;  // empty in the task that reports the grids' sizes
   int scratch;
-  std::vector<int> buffers;  // all that it uses. The first task to use a buffer writes it.
-  std::vector<int> waits;    // earlier tasks in other lanes
+  std::vector<int> buffers;   // all that it uses. The first task to use a buffer writes it.
+  std::vector<int> waits;     // earlier tasks in other lanes
+  bool fills_device = false;  // as in `Context`
 };
 
 // A map's table. The transpose of a symmetric map is the same one, mirrored.
@@ -55,6 +56,7 @@ struct Plan {
 
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
+  int after_maps = 0;             // the task that waits for all of the first stage's geometry
   std::vector<Task> preparation;  // fills the constants
   std::vector<Table> tables;      // by value
   std::vector<int> grids;         // the values, in the order of their statuses

@@ -150,17 +150,12 @@ void Session::write_features(const Input& input, Stream stream) {
   const size_t bytes = rows * type.size * size_of(input.features.dtype);
   if (!input.converted.data)
     return copy_bytes(address(kFeatures), input.features.data, bytes, stream);
-  const int cols = int(type.size);
   copy_bytes(input.converted.data, input.features.data, bytes, stream);
-  copy_columns({input.converted, rows, cols}, 0, {{address(kFeatures), type.dtype}, rows, cols}, 0,
-               cols, Context(stream, settings_, nullptr));
+  executor_->write_features(kFeatures, {input.converted, rows, int(type.size)}, stream);
 }
 
 // Gives the sites that each grid was found to have, which may be more than its capacity.
 Session::Counts Session::execute(const Input& input, Stream stream) {
-  const Sites& sites = input.sites;
-  copy_bytes(address(kSites), sites.coords, sizeof(int32_t) * sites.rows.capacity * sites.width,
-             stream);
   if (written_shape_ != input.shape) {
     for (const auto& [value, fixed] : saved_->shapes) {
       const Sizes& sizes = fixed.empty() ? input.shape : fixed;
@@ -168,7 +163,7 @@ Session::Counts Session::execute(const Input& input, Stream stream) {
     }
     written_shape_ = input.shape;
   }
-  executor_->set_rows(kSites, sites.rows.capacity, stream);
+  executor_->write_sites(kSites, input.sites, stream);
   executor_->run(0, stream);
 
   Counts counts(capacities_.size());

@@ -67,6 +67,15 @@ def test_random_shapes_and_groups(gpu, precision, seed):
         assert_exact(sc.nn.Conv3d(a, b, size, stride, groups=groups), x, precision)
 
 
+@pytest.mark.parametrize("inputs", [1, 4, 5, 8])
+def test_layers_of_few_input_channels(gpu, precision, inputs):
+    rng = random.Random(inputs)
+    for outputs, size in [(32, 5), (7, 3), (64, 2), (40, (7, 3, 5)), (72, 5)]:
+        rows = rng.choice([1, 127, 1024, 3001])
+        x = cloud(rows, inputs, gpu, extent=round((4 * rows) ** (1 / 3)) + 1)
+        assert_exact(sc.nn.Conv3d(inputs, outputs, size), x, precision)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_going_by_halves_of_the_offsets_changes_no_bit(gpu, dtype):
     """On Hopper, wide layers do so in a plan with room for many rows."""

@@ -66,6 +66,12 @@ def test_values_and_gradients(device, precision, scope):
     check(inputs, mixed_up_grid(400, device), scope, 2 * precision.tolerance)
 
 
+@pytest.mark.parametrize("scope", [*SCOPES, {"patch": 50}, {"patch": 2**31 - 1}], ids=str)
+def test_a_single_sample(device, scope):
+    grid = sc.Grid(random_coords(200, batch_size=1).to(device))
+    check(operands(200, device, torch.float32), grid, scope, 1e-5)
+
+
 @pytest.mark.parametrize("widths", [(1, 1, 1), (5, 5, 12), (24, 24, 3), (136, 136, 136)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
 def test_any_widths_and_a_scale(device, widths, dtype, tolerance):

@@ -52,10 +52,11 @@ def assert_matches_dense(layer, x, tolerance, onto=None):
     return y
 
 
+@pytest.mark.parametrize("channels", [(3, 5), (11, 9)], ids=["narrow", "wider"])
 @pytest.mark.parametrize("name", GEOMETRIES)
-def test_matches_dense_torch(conv_device, precision, name):
+def test_matches_dense_torch(conv_device, precision, name, channels):
     precision.require(conv_device)
-    layer, x = problem(*GEOMETRIES[name], 300, (3, 5), conv_device, precision.dtype)
+    layer, x = problem(*GEOMETRIES[name], 300, channels, conv_device, precision.dtype)
     assert_matches_dense(layer, x, precision.tolerance)
 
 

@@ -53,12 +53,13 @@ def test_results_are_the_plain_models_at_any_capacity(gpu, dtype, tolerance, row
     assert all(map(torch.equal, got, step(roomy, net, x, dtype)))
 
 
+@pytest.mark.parametrize("inputs", [4, 8, 16])
 @pytest.mark.parametrize("rows", [5, 1000, 100_000])
-def test_a_large_mean_does_not_swamp_the_variance(gpu, rows):
-    conv, norm = sc.nn.Conv3d(8, 24, 3), nn.BatchNorm1d(24, momentum=1.0)
+def test_a_large_mean_does_not_swamp_the_variance(gpu, rows, inputs):
+    conv, norm = sc.nn.Conv3d(inputs, 24, 3), nn.BatchNorm1d(24, momentum=1.0)
     conv.weight.data *= 10
     conv.bias.data += 1500
-    net, x = sc.nn.Sequential(conv, norm).cuda(), cloud(rows, 8, gpu, extent=60)
+    net, x = sc.nn.Sequential(conv, norm).cuda(), cloud(rows, inputs, gpu, extent=60)
     with torch.autocast("cuda", torch.float16):
         sc.optimize_for_training(net)(x)
         sums = conv(x).features.double()

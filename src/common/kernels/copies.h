@@ -49,6 +49,12 @@ struct PermuteRows {
   }
 };
 
+struct NumberRows {
+  int32_t* table;
+
+  SC_DEVICE void operator()(int64_t row, int) const { table[row] = int32_t(row); }
+};
+
 template <class From, class To>
 struct WeightsToMatrix {
   Weights from;
@@ -135,6 +141,10 @@ void permute_rows(Matrix from, const int64_t* order, bool undoes, Matrix to,
     for_elements(to.used(), units / N, context,
                  PermuteRows<N>{from.data, order, undoes, to.data, units});
   });
+}
+
+void number_rows(Rows rows, int32_t* table, const Context& context) {
+  for_elements(rows, 1, context, NumberRows{table});
 }
 
 void weights_to_matrix(Weights from, int in, int interleave, Matrix to, const Context& context) {
