@@ -123,8 +123,11 @@ int input_step(const Convolution& c, Settings settings) {
 }
 
 void implicit_gemm(const Convolution& c, Packing packing, Context& context) {
-  if (is_narrow(c, context.settings))
-    return run<Narrow>(c, product_of(c.feats.dtype, context.settings), packing, context);
+  if (is_narrow(c, context.settings)) {
+    Convolution unsorted = c;  // a wider layer may have left its tiles on the map
+    unsorted.map.tiles = {};
+    return run<Narrow>(unsorted, product_of(c.feats.dtype, context.settings), packing, context);
+  }
   with_product(product_of(c.feats.dtype, context.settings), [&](auto product) {
 #ifdef SC_HOPPER
     if (context.settings.target >= 90) return run<Sm90<product()>>(c, product, packing, context);

@@ -11,7 +11,7 @@ import sparseconv as sc
 import sparseconv.minkowski as ME
 from sparseconv import backends
 
-from support import PRECISIONS, assert_near, cloud, cuda_target, leaf, tf32
+from support import PRECISIONS, assert_near, cloud, cuda_target, leaf, tf32, with_gradients
 
 
 def results(layer, x, **options):
@@ -74,6 +74,26 @@ def test_layers_of_few_input_channels(gpu, precision, inputs):
         rows = rng.choice([1, 127, 1024, 3001])
         x = cloud(rows, inputs, gpu, extent=round((4 * rows) ** (1 / 3)) + 1)
         assert_exact(sc.nn.Conv3d(inputs, outputs, size), x, precision)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (2, 2)])
+def test_no_bit_depends_on_which_layers_have_used_a_map(gpu, precision, size, stride):
+    """Each kind of kernel keeps its own view of the map there."""
+    kinds = [(3, 16, 1), (8, 8, 1), (24, 4, 1), (32, 32, 1), (16, 16, 16), (8, 16, 2), (4, 96, 1)]
+    grid = cloud(3000, 1, gpu, extent=20).grid
+    cases = [
+        (
+            sc.nn.Conv3d(a, b, size, stride, groups=groups).to(gpu, precision.dtype),
+            torch.randn(len(grid), a).to(gpu, precision.dtype).requires_grad_(),
+        )
+        for a, b, groups in kinds
+    ]
+    for layer, feats in 2 * cases:
+        shared, fresh = (
+            with_gradients(layer(sc.SparseTensor(feats, sites)).features, [feats, layer.weight])
+            for sites in (grid, grid.coords)
+        )
+        assert all(map(torch.equal, shared, fresh))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
