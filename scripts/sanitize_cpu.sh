@@ -22,4 +22,4 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
   python -m pytest --capture=sys -k "not cuda and not portable" "$@" \
   tests/backends tests/blas/test_cpu.py tests/nn/test_geometry.py tests/nn/test_unit.py \
-  tests/test_grid.py tests/program/test_training.py tests/program/test_random_networks.py
+  tests/test_grid.py tests/program/test_{training,random_networks,octree}.py
