@@ -11,24 +11,22 @@ import sparseconv as sc
 
 from support import assert_near, cloud, times_planned, with_gradients
 
-LOWEST, HIGHEST = -(2**31), 2**31 - 1
+INT32 = torch.iinfo(torch.int32)
 
 
 class Pyramid(nn.Module):
     """At each level, a layer of each of ``sizes``, and one of size ``down`` to the next."""
 
-    def __init__(self, strides, sizes, down=2, dilation=1, width=3):
+    def __init__(self, strides, sizes, down=2, dilation=1):
         super().__init__()
 
         def level():
-            return sc.nn.Sequential(*(sc.nn.Conv3d(width, width, size) for size in sizes))
+            return sc.nn.Sequential(*(sc.nn.Conv3d(3, 3, size) for size in sizes))
 
         self.levels = nn.ModuleList(level() for _ in range(len(strides) + 1))
-        self.downs = nn.ModuleList(sc.nn.Conv3d(width, width, down, each) for each in strides)
-        self.ups = nn.ModuleList(
-            sc.nn.ConvTranspose3d(width, width, down, each) for each in strides
-        )
-        self.last = sc.nn.Conv3d(width, width, 3, dilation=dilation)
+        self.downs = nn.ModuleList(sc.nn.Conv3d(3, 3, down, each) for each in strides)
+        self.ups = nn.ModuleList(sc.nn.ConvTranspose3d(3, 3, down, each) for each in strides)
+        self.last = sc.nn.Conv3d(3, 3, 3, dilation=dilation)
         for parameter in self.parameters():  # so that every level shows in the result
             parameter.data *= 3
 
@@ -73,7 +71,7 @@ def test_below_a_level_whose_stride_is_odd(native, first):
 def test_nothing_wraps_around_the_ends_of_int32(native):
     x = cloud(500, 3, native, extent=8, low=-4)
     coords = x.coords.long()
-    coords[:, 1:] += torch.where(coords[:, 1:] < 0, HIGHEST + 1, LOWEST)
+    coords[:, 1:] += torch.where(coords[:, 1:] < 0, INT32.max + 1, INT32.min)
     net = Pyramid([2, 2], [5, 3]).to(native)
     assert_same_as_eager(net, sc.SparseTensor(x.features, coords))
 
