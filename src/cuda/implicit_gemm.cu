@@ -68,11 +68,12 @@ void run(const Convolution& c, Product product, Packing packing, Context& contex
   const NormSums& sums = c.sums;
   const float* statistics = static_cast<const float*>(sums.statistics.data);
   static_assert(kShift == kScale + 1);
+  const bool is_sorted = Target::kReadsTiles && c.map.tiles.data;
   ImplicitGemm problem{static_cast<const std::byte*>(c.feats.data),
                        static_cast<const std::byte*>(c.more.data),
                        c.feats.cols * size_of(c.feats.dtype) / kChunkBytes,
                        packed,
-                       c.map.tiles.data ? parts_of<Tiles>(c.map.tiles, links) : Tiles(links),
+                       is_sorted ? parts_of<Tiles>(c.map.tiles, links) : Tiles(links),
                        links.rows,
                        links.offsets,
                        c.epilogue.residual.data,
@@ -123,12 +124,8 @@ int input_step(const Convolution& c, Settings settings) {
 }
 
 void implicit_gemm(const Convolution& c, Packing packing, Context& context) {
-  if (is_narrow(c, context.settings)) {
-    Convolution unsorted = c;  // a wider layer may have left its tiles on the map
-    unsorted.map.tiles = {};
-    return run<Narrow>(unsorted, product_of(c.feats.dtype, context.settings), packing, context);
-  }
   with_product(product_of(c.feats.dtype, context.settings), [&](auto product) {
+    if (is_narrow(c, context.settings)) return run<Narrow>(c, product, packing, context);
 #ifdef SC_HOPPER
     if (context.settings.target >= 90) return run<Sm90<product()>>(c, product, packing, context);
 #endif

@@ -96,20 +96,24 @@ struct JobShape {
 };
 
 // Each target has a list of shapes for each product, and a function that launches one of them.
+// It also says whether it can read sorted tiles, which another layer may have left on the map.
 template <Product P>
 struct Sm90 {
+  static constexpr bool kReadsTiles = true;
   static std::vector<JobShape> shapes();
   static void launch(const ImplicitGemm& problem, JobShape shape, Stream stream);
 };
 
 template <Product P>
 struct Sm80 {
+  static constexpr bool kReadsTiles = true;
   static std::vector<JobShape> shapes();
   static void launch(const ImplicitGemm& problem, JobShape shape, Stream stream);
 };
 
 // The same for a layer that `is_narrow`, on either target.
 struct Narrow {
+  static constexpr bool kReadsTiles = false;
   static std::vector<JobShape> shapes();
   static void launch(const ImplicitGemm& problem, JobShape shape, Stream stream);
 };

@@ -34,9 +34,7 @@ class FromTable {
   __device__ Sources load(int k) const {
     Sources found{{-1, -1, -1, -1}};
     const int32_t* first = p_.tiles.sources + k * p_.tiles.pitch + row_;
-    const bool is_aligned =
-        (p_.tiles.pitch | reinterpret_cast<uintptr_t>(p_.tiles.sources) / 4) % kRowsOfLane == 0;
-    if (is_aligned && row_ + kRowsOfLane <= used_rows_) {
+    if (p_.tiles.is_aligned() && row_ + kRowsOfLane <= used_rows_) {
       const int4 all = __ldcs(reinterpret_cast<const int4*>(first));
       return {{all.x, all.y, all.z, all.w}};
     }

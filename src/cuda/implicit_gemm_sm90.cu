@@ -127,8 +127,7 @@ class TileScheduler {
 template <class S>
 __device__ void fetch_sources(const ImplicitGemm& p, typename S::Shared& shared) {
   const int lane = threadIdx.x % 32;
-  const bool is_aligned =
-      (p.tiles.pitch | reinterpret_cast<uintptr_t>(p.tiles.sources) / 4) % 4 == 0;
+  const bool is_aligned = p.tiles.is_aligned();
   typename S::Segments::Turn turn;
   const auto publish = [&](Segment<S::kRows>& segment, int offsets) {
     if (lane == 0) segment.offsets = offsets;

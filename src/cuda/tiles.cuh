@@ -31,6 +31,11 @@ struct Tiles {
 
   // The rows as they come, with every offset.
   explicit Tiles(Links links) : pitch(links.rows.capacity), sources(links.table) {}
+
+  // Whether every offset's sources begin on a 16-byte boundary.
+  __device__ bool is_aligned() const {
+    return (pitch | reinterpret_cast<uintptr_t>(sources) / 4) % 4 == 0;
+  }
 };
 
 // Rows agree far better on half of their offsets than on all, so each half has its own order.
