@@ -55,7 +55,7 @@ include_directories(src)
 # The CPU and CUDA each compile these against their own kernels. Each then names its object
 # libraries in CPU_OBJECTS or CUDA_OBJECTS, which its Python module and libsparseconv both link.
 set(SHARED_SOURCES
-  common/convolution.cpp runtime/descents.cpp runtime/executor.cpp runtime/join.cpp
+  common/convolution.cpp runtime/descents.cpp runtime/executor.cpp runtime/fuse_reads.cpp
   runtime/lower.cpp runtime/lower_dense.cpp runtime/lower_features.cpp runtime/lower_geometry.cpp
   runtime/memory.cpp runtime/plan.cpp saved/read_features.cpp saved/read_geometry.cpp
   saved/saved_program.cpp saved/session.cpp saved/session_checks.cpp)

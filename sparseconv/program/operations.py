@@ -175,7 +175,7 @@ class Convolve(Operation):
             wide = backward.like(bias)._replace(dtype=accumulator(backward.like(grad).dtype))
             backward.give(bias, *backward.add(SumRows(), (grad,), wide))
         for_weight = WeightGradient(self.groups, self.out_first)
-        backward.derive(weight, for_weight, kmap, feats, ABSENT, grad)
+        backward.derive(weight, for_weight, kmap, feats, ABSENT, grad, ABSENT, ABSENT)
         if backward.needs(feats):
             inputs = backward.transposed(kmap), grad, ABSENT, ABSENT, weight, *[ABSENT] * 5
             backward.derive(feats, Convolve(self.groups, self.out_first, True), *inputs)
@@ -352,11 +352,17 @@ class Dense(Operation):
 
 @dataclass(frozen=True)
 class WeightGradient(Operation):
-    """Of a map, ``feats`` and ``more`` as in `Convolve`, and the gradient."""
+    """Of a map, ``feats`` and ``more`` as in `Convolve`, the gradient, and two norms' statistics.
+
+    A plan may put what a `NormAgain` reads in place of either part. It then fills in that part's
+    statistics and ReLU.
+    """
 
     name = "weight_gradient"
     groups: int
     out_first: bool
+    feats_relu: bool = False
+    more_relu: bool = False
 
 
 @dataclass(frozen=True)
@@ -369,11 +375,15 @@ class NormAgain(Operation):
 
 @dataclass(frozen=True)
 class NormBackward(Operation):
-    """From features, output, statistics and gradient: for features, weight, bias and residual."""
+    """From features, output, statistics and gradient: for features, weight, bias and residual.
+
+    A plan may put what a `Columns` reads in place of the gradient, and fill in ``first``.
+    """
 
     name = "norm_backward"
     relu: bool
     is_fixed: bool
+    first: int = 0
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ inline void weight_gradient_now(py::handle backend, Matrix feats, Matrix grad, p
   const Call call(backend);
   call.provide(links, map, view_for_gradient(out));
   call.run(settings,
-           [&](Context& context) { weight_gradient(feats, {}, grad, map, out, context); });
+           [&](Context& context) { weight_gradient({feats}, {}, grad, map, out, context); });
 }
 
 inline py::object normalised(py::handle backend, const Input& feats, const Norm& norm,
@@ -70,7 +70,7 @@ inline py::tuple batch_norm_backward_now(py::handle backend, Input feats, Floats
   const Output for_weight = Call::sums(feats, feats.cols), for_bias = Call::sums(feats, feats.cols);
   const Output gated = out.data ? call.matrix(feats, feats.rows, feats.cols) : Output();
   call.run({}, [&](Context& context) {
-    batch_norm_backward(feats, out, statistics, grad, relu, false, for_feats.matrix,
+    batch_norm_backward(feats, out, statistics, grad, 0, relu, false, for_feats.matrix,
                         for_weight.matrix, for_bias.matrix, gated.matrix, context);
   });
   return py::make_tuple(for_feats.tensor, for_weight.tensor, for_bias.tensor,

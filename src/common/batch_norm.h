@@ -33,10 +33,12 @@ void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Float
                 bool relu, Floats out, Floats statistics, Context& context, Bytes partials = {});
 
 // `out` and `for_residual` are given only where there was both a residual and a ReLU. A norm
-// `is_fixed` if its statistics did not come from `feats`.
-void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats grad, bool relu,
-                         bool is_fixed, Floats for_feats, Floats for_weight, Floats for_bias,
-                         Floats for_residual, Context& context, Bytes partials = {});
+// `is_fixed` if its statistics did not come from `feats`. The gradient is in the columns of `grad`
+// from `first` on.
+void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Matrix grad, int first,
+                         bool relu, bool is_fixed, Floats for_feats, Floats for_weight,
+                         Floats for_bias, Floats for_residual, Context& context,
+                         Bytes partials = {});
 
 // Each column's sum, in a fixed order.
 void sum_rows(Matrix matrix, Floats out, Context& context);

@@ -46,6 +46,13 @@ struct Packing {
   bool packs, runs;
 };
 
+// The input of a weight gradient. With `statistics`, it is what a batch norm read, and the kernel
+// makes that norm's result again as it multiplies.
+struct Normalised : Matrix {
+  Floats statistics;  // as `batch_norm` found them
+  bool relu = false;
+};
+
 View view_for(const Convolution& convolution, Settings settings);
 size_t partials_bytes(const Convolution& convolution, Settings settings);  // zero if it takes none
 // Whether it needs no table where its map can be a `CellMap` of that size.
@@ -57,7 +64,9 @@ void convolve(Convolution convolution, Packing packing, Context& context);
 // `out` is the gradient of the weights, with the offsets mirrored if the map's are. `more` is as in
 // `Convolution`.
 View view_for_gradient(Weights out);
-void weight_gradient(Matrix feats, Matrix more, Matrix grad, Map map, Weights out,
+// Whether it reads both where they lie. Only then may they have statistics.
+bool gradient_reads_parts(Matrix feats, Matrix more, Settings settings);
+void weight_gradient(Normalised feats, Normalised more, Matrix grad, Map map, Weights out,
                      Context& context);
 
 size_t view_bytes(Links links, View view);

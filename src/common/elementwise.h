@@ -59,6 +59,13 @@ inline Matrix padded(Matrix matrix, int multiple, DType dtype, Context& context)
   return copy;
 }
 
+// A copy of `count` columns from `first` on, in `dtype`.
+inline Matrix some_columns(Matrix matrix, int first, int count, DType dtype, Context& context) {
+  const Matrix copy = context.matrix(matrix.used(), count, dtype);
+  copy_columns(matrix, first, copy, 0, count, context);
+  return copy;
+}
+
 // Two matrices side by side, where `more` may have no columns.
 inline Matrix joined(Matrix first, Matrix more, Context& context) {
   if (!more.cols) return first;

@@ -173,10 +173,11 @@ void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Float
   y.finish(context);
 }
 
-void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats grad, bool relu,
-                         bool is_fixed, Floats for_feats, Floats for_weight, Floats for_bias,
-                         Floats for_residual, Context& context, Bytes) {
+void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Matrix grad, int first,
+                         bool relu, bool is_fixed, Floats for_feats, Floats for_weight,
+                         Floats for_bias, Floats for_residual, Context& context, Bytes) {
   const DType wide = accumulator(feats.dtype);
+  if (grad.cols != feats.cols) grad = some_columns(grad, first, feats.cols, wide, context);
   const Matrix values{wide_input(feats, feats, context), feats.rows, feats.cols};
   const Matrix outs = wide_input(out, feats, context), grads = wide_input(grad, feats, context);
   const Result through({for_feats, feats.rows, feats.cols}, 1, wide, context);

@@ -86,10 +86,11 @@ void convolve(Convolution c, Packing packing, Context& context) {
 }  // namespace gemm
 
 View view_for_gradient(Weights) { return View::kNone; }
+bool gradient_reads_parts(Matrix, Matrix, Settings) { return false; }
 
-void weight_gradient(Matrix feats, Matrix more, Matrix grad, Map map, Weights out,
+void weight_gradient(Normalised first, Normalised more, Matrix grad, Map map, Weights out,
                      Context& context) {
-  feats = joined(feats, more, context);
+  Matrix feats = joined(first, more, context);
   if (map.links.mirrored) out = out.mirrored();
   if (out.groups == 1) return gradient_of_group(feats, grad, map, out, context);
   if (is_channelwise(out)) {

@@ -71,19 +71,20 @@ struct Walk {
     return Vector<float, V>::load(rows, which * m.cols + channel);
   }
 
-  // Calls use(load(index), index) for each of the thread's rows, with several loads in flight.
+  __device__ int64_t index(int64_t of_row, int pitch) const { return of_row * pitch + channel; }
+
+  // Calls use(load(row), index) for each of the thread's rows, with several loads in flight.
   template <class Load, class Use>
   __device__ void over_rows(Matrix m, Load load, Use use) const {
     for (int64_t first = row; first < end; first += step) {
-      const auto index = [&](int i) { return (first + i * down) * m.cols + channel; };
       decltype(load(0)) loaded[kUnroll];
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
-        if (first + i * down < rows) loaded[i] = load(index(i));
+        if (first + i * down < rows) loaded[i] = load(first + i * down);
       }
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
-        if (first + i * down < rows) use(loaded[i], index(i));
+        if (first + i * down < rows) use(loaded[i], index(first + i * down, m.cols));
       }
     }
   }
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kBlock) sum_moments(Matrix feats, Partials par
   const Values origin = walk.rows ? Values::load(feats.data, walk.channel) : Values{};
   float2 sums[V] = {};
   walk.over_rows(
-      feats, [&](int64_t index) { return Values::load(feats.data, index); },
+      feats, [&](int64_t row) { return Values::load(feats.data, walk.index(row, feats.cols)); },
       [&](const Values& x, int64_t) {
 #pragma unroll
         for (int i = 0; i < V; ++i) {
@@ -189,7 +190,8 @@ __global__ void __launch_bounds__(kBlock)
   if (batches && walk.rows > 1 && thread_index() == 0 && blockIdx.y == 0) ++*batches;
   walk.over_rows(
       feats,
-      [&](int64_t index) {
+      [&](int64_t row) {
+        const int64_t index = walk.index(row, feats.cols);
         return Loaded{load_last<Values>(feats.data, index),
                       residual ? load_last<Values>(residual, index) : Values{}};
       },
@@ -211,7 +213,7 @@ __global__ void __launch_bounds__(kBlock) sum_values(Matrix matrix, Partials par
   const Walk<V> walk(matrix, kSums);
   float2 sums[V] = {};
   walk.over_rows(
-      matrix, [&](int64_t index) { return Values::load(matrix.data, index); },
+      matrix, [&](int64_t row) { return Values::load(matrix.data, walk.index(row, matrix.cols)); },
       [&](const Values& x, int64_t) {
 #pragma unroll
         for (int i = 0; i < V; ++i) sums[i].x += float(x.at[i]);
@@ -229,6 +231,7 @@ __global__ void __launch_bounds__(kBlock)
 struct Backward {
   Matrix feats;
   const void *out, *grad;
+  int grad_pitch;
   const float* statistics;
   bool relu, is_fixed;
   float *for_weight, *for_bias;
@@ -246,11 +249,13 @@ __device__ void over_gradients(const Backward& p, const Walk<V>& walk, Use use, 
   const auto shift = walk.of_channels(p.statistics, kShift, p.feats);
   walk.over_rows(
       p.feats,
-      [&](int64_t index) {
-        const auto load = [&](const void* data) {
+      [&](int64_t row) {
+        const auto load = [&](const void* data, int pitch) {
+          const int64_t index = walk.index(row, pitch);
           return P == kWrites ? load_last<Values>(data, index) : Values::load(data, index);
         };
-        return Loaded{load(p.feats.data), p.out ? load(p.out) : Values{}, load(p.grad)};
+        return Loaded{load(p.feats.data, p.feats.cols),
+                      p.out ? load(p.out, p.feats.cols) : Values{}, load(p.grad, p.grad_pitch)};
       },
       [&](const Loaded& in, int64_t index) {
 #pragma unroll
@@ -360,14 +365,19 @@ void batch_norm(Matrix feats, Norm norm, Source source, Tracking tracking, Float
   });
 }
 
-void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Floats grad, bool relu,
-                         bool is_fixed, Floats for_feats, Floats for_weight, Floats for_bias,
-                         Floats for_residual, Context& context, Bytes given) {
+void batch_norm_backward(Matrix feats, Floats out, Floats statistics, Matrix grad, int first,
+                         bool relu, bool is_fixed, Floats for_feats, Floats for_weight,
+                         Floats for_bias, Floats for_residual, Context& context, Bytes given) {
   if (!feats.cols) return;
   feats = padded(feats, 1, feats.dtype, context);
+  int at_once = 1;
+  with_vector(feats, [&](auto, auto width) { at_once = width(); });
+  if (!suits(grad, at_once, feats.dtype) || first % at_once)
+    grad = some_columns(grad, first, feats.cols, feats.dtype, context), first = 0;
   const Backward problem{feats,
                          aligned_data(out, feats, context),
-                         aligned_data(grad, feats, context),
+                         static_cast<const std::byte*>(grad.data) + first * size_of(grad.dtype),
+                         grad.cols,
                          static_cast<const float*>(statistics.data),
                          relu,
                          is_fixed,

@@ -40,8 +40,8 @@ void gather_gemm_scatter(Matrix feats, Matrix weight, Links links, Bytes pairs, 
                          const Context& context);
 
 // For at most 32 offsets. `out` may have groups, and fewer channels than the padded operands.
-void multiply_pairs(Matrix feats, Matrix more, Matrix grad, Links links, Bytes pairs, Weights out,
-                    Context& context);
+void multiply_pairs(Normalised feats, Normalised more, Matrix grad, Links links, Bytes pairs,
+                    Weights out, Context& context);
 
 // Implicit GEMM, on tiles of output rows
 

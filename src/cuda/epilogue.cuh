@@ -5,36 +5,6 @@
 
 namespace sparseconv {
 
-// Two adjacent values, as the bits that memory holds. The compiler would take apart an array of
-// halves as soon as it is loaded, and so wait for each load in turn.
-template <class T>
-__device__ float2 unpack_pair(const uint32_t* bits) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(*reinterpret_cast<const __half2*>(bits));
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    return {__uint_as_float(bits[0] << 16), __uint_as_float(bits[0] & 0xFFFF0000)};
-  } else {
-    return {__uint_as_float(bits[0]), __uint_as_float(bits[1])};
-  }
-}
-
-template <class T>
-__device__ void pack_pair(float low, float high, uint32_t* bits) {
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits[0]) : "f"(high), "f"(low));
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits[0]) : "f"(high), "f"(low));
-  } else {
-    bits[0] = __float_as_uint(low), bits[1] = __float_as_uint(high);
-  }
-}
-
-// Unlike fmaxf, this passes NaN on.
-__device__ inline float at_least(float value, float floor) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(floor));
-  return value;
-}
-
 // The two output rows that a thread has in a warp's slab of 16.
 struct Slab {
   int rows[2];

@@ -130,14 +130,11 @@ View view_for_gradient(Weights out) {
   return out.offsets <= kMostListed ? View::kPairs : View::kNone;
 }
 
-void weight_gradient(Matrix feats, Matrix more, Matrix grad, Map map, Weights out,
+void weight_gradient(Normalised feats, Normalised more, Matrix grad, Map map, Weights out,
                      Context& context) {
   if (map.links.mirrored) out = out.mirrored();
-  const auto is_in_chunks = [](Matrix part) {
-    return suits(part, chunk_of(part.dtype), part.dtype);
-  };
-  if (!more.cols || out.offsets > kMostListed || !is_in_chunks(feats) || !is_in_chunks(more))
-    feats = in_chunks(joined(feats, more, context), context), more = {};
+  if (!gradient_reads_parts(feats, more, context.settings))
+    feats = {in_chunks(joined(feats, more, context), context)}, more = {};
   grad = in_chunks(grad, context);
   if (out.offsets <= kMostListed)
     return multiply_pairs(feats, more, grad, map.links, map.pairs, out, context);
@@ -146,7 +143,7 @@ void weight_gradient(Matrix feats, Matrix more, Matrix grad, Map map, Weights ou
     const Links some = some_offsets(map.links, first, std::min(out.offsets - first, kMostListed));
     const Bytes pairs = context.bytes(pairs_bytes(some));
     make_view(some, View::kPairs, pairs, context);
-    multiply_pairs(feats, {}, grad, some, pairs, out.some_offsets(first, some.offsets), context);
+    multiply_pairs(feats, more, grad, some, pairs, out.some_offsets(first, some.offsets), context);
   }
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cuda/async_copy.cuh"
+#include "cuda/fragments.cuh"
 #include "cuda/packed.cuh"
 #include "cuda/partials.cuh"
 
@@ -120,31 +121,5 @@ struct Narrow {
 
 // Follows the launch of a problem with groups, whose result has so many real `channels`.
 void mend_groups(const ImplicitGemm& problem, Links links, int channels, Stream stream);
-
-// Four 8 x 8 matrices of 16-bit values. Each lane gives a row's shared address.
-__device__ inline void load_matrices(uint32_t row, uint32_t* fragment) {
-  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(row));
-}
-
-// Tensor cores would cut floats down to TF32.
-__device__ inline void round_to_tf32(uint32_t (&fragment)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(__uint_as_float(fragment[i])));
-}
-
-// The parts of a warp's A operand, from two fragments of floats that cover four chunks.
-__device__ inline void split_fragments(const uint32_t (&floats)[2][4],
-                                       uint32_t (&parts)[kParts][4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t* pair = floats[i / 2] + i % 2;
-    const Split split(__uint_as_float(pair[0]), __uint_as_float(pair[2]));
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) parts[part][i] = split.parts[part];
-  }
-}
 
 }  // namespace sparseconv

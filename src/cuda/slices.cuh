@@ -54,8 +54,8 @@ __device__ inline unsigned sum_of_lanes(unsigned value) {
 }
 
 struct GradientProblem {
-  Matrix feats, grad;
-  Matrix more;  // only `gradient_sm90` reads it, as columns that follow those of `feats`
+  Normalised feats, more;  // only `gradient_sm90` reads the latter, and their statistics
+  Matrix grad;
   Band band;
   Pairs pairs;            // of at most 32 offsets
   int most_slices;        // at least two for each
@@ -117,7 +117,6 @@ struct GradientKernel {
   void (*launch)(const GradientProblem&, dim3 grid, Stream);
   int tile_in, tile_out;
   int blocks;  // how many run at once on a large GPU; a constant, so that bits follow no card
-  bool reads_more = false;
 };
 
 // For fp16 and bf16.

@@ -60,9 +60,13 @@ void launch_sums(const GradientProblem& p, Weights out, Stream stream) {
   launch<sum_slices<Sum, V>>(blocks.early(), p, out);
 }
 
+bool is_for_hopper(DType dtype, Settings settings) {
+  return settings.target >= 90 && size_of(dtype) == 2;
+}
+
 GradientKernel kernel_for(DType dtype, Weights out, Settings settings) {
 #ifdef SC_HOPPER
-  if (settings.target >= 90 && size_of(dtype) == 2) return gradient_sm90(out.in, out.out);
+  if (is_for_hopper(dtype, settings)) return gradient_sm90(out.in, out.out);
 #endif
   const bool is_own = settings.target >= 80 && settings.algorithm != Algorithm::kGatherGemmScatter;
   if (is_own && dtype == DType::kFloat32 && !settings.tf32) return gradient_fp32();
@@ -71,10 +75,14 @@ GradientKernel kernel_for(DType dtype, Weights out, Settings settings) {
 
 }  // namespace
 
-void multiply_pairs(Matrix feats, Matrix more, Matrix grad, Links links, Bytes pairs, Weights out,
-                    Context& context) {
+bool gradient_reads_parts(Matrix feats, Matrix more, Settings settings) {
+  const auto is_in_chunks = [&](Matrix part) { return !part.cols || suits(part, 8, feats.dtype); };
+  return is_for_hopper(feats.dtype, settings) && is_in_chunks(feats) && is_in_chunks(more);
+}
+
+void multiply_pairs(Normalised feats, Normalised more, Matrix grad, Links links, Bytes pairs,
+                    Weights out, Context& context) {
   const GradientKernel kernel = kernel_for(feats.dtype, out, context.settings);
-  if (more.cols && !kernel.reads_more) feats = joined(feats, more, context), more = {};
   const int in = feats.cols + more.cols;
   const Band band(kernel.tile_in, kernel.tile_out, out, in, grad.cols);
   // Whole waves of blocks, and enough of them to share uneven offsets evenly.
@@ -84,7 +92,7 @@ void multiply_pairs(Matrix feats, Matrix more, Matrix grad, Links links, Bytes p
   const size_t sum_bytes = std::max(size_of(feats.dtype), 4);
   void* partials = context.take<std::byte>(sum_bytes * slices * in * band.columns);
   if (context.is_dry) return;
-  const GradientProblem problem{feats,  grad,         more,    band, parts_of<Pairs>(pairs, links),
+  const GradientProblem problem{feats,  more,         grad,    band, parts_of<Pairs>(pairs, links),
                                 slices, first_slices, partials};
   kernel.launch(problem, dim3(tiles, slices), context.stream);
   if (feats.dtype == DType::kFloat64) return launch_sums<double, 1>(problem, out, context.stream);

@@ -3,7 +3,9 @@
 //
 // The slices of an offset take its steps in turn. All blocks then sweep the rows together, and
 // share them in the L2 cache.
+#include "common/batch_norm.h"
 #include "cuda/async_copy.cuh"
+#include "cuda/fragments.cuh"
 #include "cuda/ring_sm90.cuh"
 #include "cuda/slices.cuh"
 
@@ -24,6 +26,8 @@ template <int Groups, int Width, int Stages, int Blocks>
 struct Shape {
   static constexpr int kGroups = Groups, kWidth = Width, kBlocks = Blocks;
   static constexpr int kThreads = (1 + Groups) * kWarpgroup;
+  // With an even share of the registers, so many sums would leave no room for fragments.
+  static constexpr bool kTradesRegisters = Width == 256;
 
   struct Stage {
     Panel feats[Groups], grad[Width / kPanel];
@@ -35,6 +39,9 @@ struct Shape {
     alignas(16) Sources sources[4];
   };
 };
+
+// Which of a step's pairs a row of its panels holds.
+__device__ constexpr int pair_at(int row) { return row / 32 * 32 + row % 8 * 4 + row / 8 % 4; }
 
 // A thread's chunk in each of `Count` panels, of the matrices `first` and `more` side by side.
 // Channels past the last are left as they are: they reach only sums that are not stored.
@@ -54,7 +61,7 @@ class Columns {
     }
   }
 
-  // Of four rows, which share a swizzle.
+  // Of four pairs, whose rows share a swizzle. `pair_at` undoes their order.
   __device__ void copy(int4 rows, Panel (&panels)[Count]) const {
     const int row = threadIdx.x / 64 * 32 + threadIdx.x / 8 % 8;
     const uint32_t target = swizzled(panels, row, threadIdx.x % 8);
@@ -105,39 +112,104 @@ __device__ void gather(const GradientProblem& p, Slice slice, int2 corner,
   await_all_copies();
 }
 
-template <class T, class S>
+// What a norm does to one input channel. Without a norm, that is nothing.
+struct ChannelNorm {
+  float scale = 1, shift = 0, floor = -INFINITY;
+
+  __device__ ChannelNorm(const GradientProblem& p, int channel) {
+    const bool is_first = channel < p.feats.cols;
+    const Normalised& part = is_first ? p.feats : p.more;
+    const float* statistics = static_cast<const float*>(part.statistics.data);
+    if (!statistics || channel >= p.rows()) return;
+    statistics += is_first ? channel : channel - p.feats.cols;
+    scale = statistics[kScale * part.cols], shift = statistics[kShift * part.cols];
+    if (part.relu) floor = 0;
+  }
+
+  // It rounds as the norm's own kernel does.
+  template <class T>
+  __device__ void apply(uint32_t* bits) const {
+    const float2 pair = unpack_pair<T>(bits);
+    pack_pair<T>(at_least(fmaf(pair.x, scale, shift), floor),
+                 at_least(fmaf(pair.y, scale, shift), floor), bits);
+  }
+};
+
+// A warp's 16 channels of a step, as wgmma takes them from registers. A thread has two channels.
+using Fragments = uint32_t[Pairs::kStep / 16][4];
+
+template <class T>
+__device__ void load_normalised(const Panel& panel, const ChannelNorm (&norms)[2], int pairs,
+                                Fragments& fragments) {
+  const int lane = threadIdx.x % 32, chunk = threadIdx.x / 32 % 4 * 2 + lane / 8 % 2;
+#pragma unroll
+  for (int i = 0; i < Pairs::kStep / 16; ++i)
+    load_transposed(swizzled(panel, lane / 16 * 8 + lane % 8, chunk) + 16 * i * kRowBytes,
+                    fragments[i]);
+#pragma unroll
+  for (int i = 0; i < Pairs::kStep / 4; ++i) norms[i % 2].apply<T>(&fragments[i / 4][i % 4]);
+  if (pairs >= Pairs::kStep) return;
+  // The zeros past the last pair are now the shift, which may be infinite in this type.
+  const int left = pairs - pair_at(lane % 4 * 2);  // from the thread's first row on
+#pragma unroll
+  for (int i = 0; i < Pairs::kStep / 4; ++i) {
+    const int row = i / 2 * 8;
+    fragments[i / 4][i % 4] &= pair_at(row + 1) < left ? ~0u : pair_at(row) < left ? 0xFFFF : 0;
+  }
+}
+
+// sums += feats.T @ grad, over a step. `feats` is a panel, or its fragments.
+template <class T, int Width, class Feats>
+__device__ void multiply_step(const Feats& feats, const Panel& grad, bool adds,
+                              float (&sums)[1][Width / 2]) {
+  using namespace cute::SM90::GMMA;
+  using Value = std::conditional_t<std::is_same_v<T, __half>, cutlass::half_t, cutlass::bfloat16_t>;
+  using Size = cute::Shape<cute::_64, cute::Int<Width>, cute::_64>;
+  const auto describe = [](const Panel& panel, int row) {
+    return descriptor(panel + row * kRowBytes, LayoutType::B128, sizeof(Panel), 8 * kRowBytes);
+  };
+  pin(sums);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int row = 0; row < Pairs::kStep; row += 16) {
+    if constexpr (std::is_same_v<Feats, Fragments>) {
+      using Op = decltype(rs_op_selector<Value, Value, float, Size, Major::K, Major::MN>());
+      wgmma<Op>(feats[row / 16], describe(grad, row), sums[0], adds || row > 0);
+    } else {
+      using Op = decltype(ss_op_selector<Value, Value, float, Size, Major::MN, Major::MN>());
+      const uint64_t a[] = {describe(feats, row)};
+      wgmma<Op>(a, describe(grad, row), sums[0], adds || row > 0);
+    }
+  }
+  cute::warpgroup_commit_batch();
+  cute::warpgroup_wait<0>();
+}
+
+template <class T, class S, bool Normalises>
 __device__ void multiply(const GradientProblem& p, Slice slice, int2 corner,
                          typename S::Pipeline& ring, int group) {
-  using namespace cute::SM90::GMMA;
-  using Size = cute::Shape<cute::_64, cute::Int<S::kWidth>, cute::_64>;
-  using Op = decltype(ss_op_selector<T, T, float, Size, Major::MN, Major::MN>());
+  const int first_in = corner.x + kPanel * group + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+  const ChannelNorm norms[] = {{p, first_in}, {p, first_in + 8}};
   float sums[1][S::kWidth / 2];
   typename S::Pipeline::Turn turn;
-  int held = -1;
-  for (int first = slice.part * Pairs::kStep; first < slice.count;
-       first += slice.parts * Pairs::kStep) {
+  const int start = slice.part * Pairs::kStep;
+  for (int first = start; first < slice.count; first += slice.parts * Pairs::kStep) {
     const auto& stage = ring.await_full(turn);
-    const auto describe = [](const Panel& panel, int row) {
-      return descriptor(panel + row * kRowBytes, LayoutType::B128, sizeof(Panel), 8 * kRowBytes);
-    };
-    pin(sums);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int row = 0; row < Pairs::kStep; row += 16) {
-      const uint64_t a[] = {describe(stage.feats[group], row)};
-      wgmma<Op>(a, describe(stage.grad[0], row), sums[0], held >= 0 || row > 0);
+    if constexpr (Normalises) {
+      Fragments fragments;
+      load_normalised<T>(stage.feats[group], norms, slice.count - first, fragments);
+      pin(fragments);
+      multiply_step<T, S::kWidth>(fragments, stage.grad[0], first > start, sums);
+      ring.release_own(turn.slot);
+    } else {
+      multiply_step<T, S::kWidth>(stage.feats[group], stage.grad[0], first > start, sums);
+      ring.release(turn.slot);
     }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-    if (held >= 0) ring.release(held);
-    held = turn.slot;
     turn.advance();
   }
-  cute::warpgroup_wait<0>();
   pin(sums);
 
   float* partial = p.partial<float>(blockIdx.y, corner.x);
-  const int first_in = corner.x + kPanel * group + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
   for (int i = 0; i < S::kWidth / 4; ++i) {
     const int in = first_in + i % 2 * 8, out = corner.y + i / 2 * 8 + threadIdx.x % 4 * 2;
@@ -147,20 +219,23 @@ __device__ void multiply(const GradientProblem& p, Slice slice, int2 corner,
   }
 }
 
-template <class T, class S>
+// One that `Normalises` is up to a seventh slower, but saves a pass over its input.
+template <class T, class S, bool Normalises>
 __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
     slice_sm90(const __grid_constant__ GradientProblem p) {
   auto& shared = shared_memory<typename S::Shared>();
-  shared.ring.initialise(kWarpgroup, 4 * S::kGroups);
+  shared.ring.initialise(kWarpgroup, (Normalises ? kWarpgroup : 4) * S::kGroups);
   publish_barriers();
   await_earlier_kernels();
   const Slice slice = p.slice();
   if (!slice.parts) return;
   const int2 corner = p.corner(blockIdx.x);
   if (const int group = warpgroup_index(); group == 0) {
+    if constexpr (S::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<72>();
     gather<S>(p, slice, corner, shared);
   } else {
-    multiply<T, S>(p, slice, corner, shared.ring, group - 1);
+    if constexpr (S::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<216>();
+    multiply<T, S, Normalises>(p, slice, corner, shared.ring, group - 1);
   }
 }
 
@@ -168,13 +243,15 @@ template <class S>
 GradientKernel kernel() {
   const auto start = [](const GradientProblem& p, dim3 grid, Stream stream) {
     const Launch blocks = Launch{grid, S::kThreads, stream, sizeof(typename S::Shared)}.early();
-    if (p.feats.dtype == DType::kFloat16) {
-      launch<slice_sm90<cutlass::half_t, S>>(blocks, p);
-    } else {
-      launch<slice_sm90<cutlass::bfloat16_t, S>>(blocks, p);
-    }
+    const auto in_type = [&](auto zero) {
+      using T = decltype(zero);
+      if (p.feats.statistics.data || p.more.statistics.data)
+        return launch<slice_sm90<T, S, true>>(blocks, p);
+      launch<slice_sm90<T, S, false>>(blocks, p);
+    };
+    p.feats.dtype == DType::kFloat16 ? in_type(__half{}) : in_type(__nv_bfloat16{});
   };
-  return {start, kPanel * S::kGroups, S::kWidth, 132 * S::kBlocks, true};
+  return {start, kPanel * S::kGroups, S::kWidth, 132 * S::kBlocks};
 }
 
 }  // namespace

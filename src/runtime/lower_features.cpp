@@ -68,6 +68,7 @@ const Step* norm_after(const Builder& builder, const Step& step) {
   // A gradient goes back through the norm's ReLU at once, so nothing else may read it.
   if (readers.size() != 1 || readers[0]->operation != "norm_backward" || has(stage.outputs, out))
     return nullptr;
+  if (builder.type(readers[0]->outputs[0]).size != builder.type(out).size) return nullptr;
   const auto feeds_norm = [&](const Step& other) {
     return has(readers[0]->inputs, other.outputs[0]);
   };
@@ -148,17 +149,20 @@ void lower_convolve(Builder& builder, const Step& step) {
 }
 
 void lower_weight_gradient(Builder& builder, const Step& step) {
-  const auto in = exactly<4>(step.inputs);  // the map, the features in two parts, and the gradient
+  // The map, the features in two parts, the gradient, and each part's statistics.
+  const auto in = exactly<6>(step.inputs);
   const auto out_of = [in, &step, types = &builder.plan.program.types](const Frame& f) {
     const auto size = [&](int i) { return in[i] == kAbsent ? 0 : int(types->at(in[i]).size); };
     return weights_of(step, f.floats(step.outputs[0]), size(0), size(1) + size(2), size(3));
   };
   const View view = view_for_gradient(out_of(Frame(builder.plan)));
   const int viewed = builder.view(in[0], view);
-  builder.add(kMain, [=](Frame& f, Context& context) {
+  builder.add(kMain, [=, &step](Frame& f, Context& context) {
+    const Normalised feats{f.matrix(in[1]), f.floats(in[4]), bool(step.number("feats_relu"))};
+    const Normalised more{f.matrix(in[2]), f.floats(in[5]), bool(step.number("more_relu"))};
     Map map{f.links(in[0])};
     map[view] = f.bytes(viewed);
-    weight_gradient(f.matrix(in[1]), f.matrix(in[2]), f.matrix(in[3]), map, out_of(f), context);
+    weight_gradient(feats, more, f.matrix(in[3]), map, out_of(f), context);
   });
 }
 
@@ -187,9 +191,10 @@ void lower_norm_backward(Builder& builder, const Step& step) {
   const bool relu = step.number("relu") && partials == kAbsent;
   if (partials != kAbsent) in[3] = passed_gradient(step), in[1] = out[3] = kAbsent;
   builder.add(kMain, [=, &step](Frame& f, Context& context) {
-    batch_norm_backward(f.matrix(in[0]), f.floats(in[1]), f.floats(in[2]), f.floats(in[3]), relu,
-                        step.number("is_fixed"), f.floats(out[0]), f.floats(out[1]),
-                        f.floats(out[2]), f.floats(out[3]), context, f.bytes(partials));
+    batch_norm_backward(f.matrix(in[0]), f.floats(in[1]), f.floats(in[2]), f.matrix(in[3]),
+                        int(step.number("first")), relu, step.number("is_fixed"), f.floats(out[0]),
+                        f.floats(out[1]), f.floats(out[2]), f.floats(out[3]), context,
+                        f.bytes(partials));
   });
 }
 

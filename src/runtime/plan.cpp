@@ -6,7 +6,7 @@ Plan::Plan(Program given, std::vector<int> rows, Settings settings, Stream strea
     : program(std::move(given)), capacities(std::move(rows)), settings(settings) {
   if (capacities.size() != program.types.size())
     throw std::invalid_argument("a plan needs a capacity for each value");
-  if (!kOnHost) read_joined(program);
+  fuse_reads(program, settings);
   lower(*this, stream);
   place_buffers(*this);
   order_lanes(*this);

@@ -64,7 +64,7 @@ struct Plan {
   size_t arena_bytes = 0, constant_bytes = 0;
 };
 
-void read_joined(Program& program);
+void fuse_reads(Program& program, Settings settings);
 void lower(Plan& plan, Stream stream);
 void place_buffers(Plan& plan);
 void order_lanes(Plan& plan);
