@@ -356,7 +356,7 @@ def test_a_dense_scan_goes_through_in_parts_and_gets_the_same_labels(
         xyz[rows] + rng.normal(0, 0.05, (len(rows), 3)),
         {k: v[rows] for k, v in fields.items()},
     )
-    segmenter, sizes = load(STORED / f"format_{version}.safetensors"), []
+    segmenter, sizes = load(STORED / f"format_{version}.safetensors", "cpu"), []
     expected = segmenter.predict(xyz, fields)[1]
 
     features = DenseTile._features

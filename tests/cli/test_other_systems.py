@@ -47,7 +47,7 @@ def test_no_open_file_is_replaced_and_no_encoding_is_assumed(tmp_path, write_str
         *["segment run data others --out out --no-context --units m"] * 2,
         *["evaluate run data --json a.json --html a.html"] * 2,
     ]
-    where = {"PYTHONIOENCODING": "cp1252", "PYTHONPATH": str(Path(sc.__file__).parents[1])}
+    where = {"PYTHONIOENCODING": "cp1252", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
         [sys.executable, "-X", "warn_default_encoding", "-c", AS_ON_WINDOWS, *lines],
         cwd=tmp_path,
