@@ -15,7 +15,10 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparseconv as sc
+import sparseconv.minkowski as ME
+import sparseconv.spconv.pytorch as spconv
 
+from networks import spconv_tensor
 from random_networks import FRONT_ENDS
 from support import EveryLayer, assert_near, cloud, leaf
 
@@ -33,6 +36,47 @@ def test_a_tensor_is_a_pytree_with_its_parent_grids():
     assert len(_pytree.tree_leaves(y)) == 3
     assert torch.equal(copied.features, y.features)
     assert torch.equal(sc.nn.ConvTranspose3d(3, 1, 2, 2)(copied).coords, x.coords)
+
+
+class Subclass(spconv.SparseConvTensor):
+    pass
+
+
+DROP_INS = {
+    "minkowski": lambda x: ME.SparseTensor(x.features.repeat(2, 1), x.coords.repeat(2, 1)),
+    "field": lambda x: ME.TensorField(x.features, x.coords.float()),
+    "spconv": spconv_tensor,
+    "subclass": lambda x: Subclass(x.features, x.coords, [8] * 3, 2),
+}
+KEPT = {"minkowski": ["C", "inverse_mapping"], "field": ["C"]}
+
+
+@pytest.mark.parametrize("kind", DROP_INS)
+def test_a_drop_ins_tensor_is_a_pytree_of_its_features(kind):
+    x = DROP_INS[kind](cloud(50, 3))
+    x.note, features = "kept", x.features
+    (found,) = _pytree.tree_leaves(x)
+    assert found is features
+    _pytree.tree_map(lambda _: None, x)  # as torch's own tools do, to visit the leaves
+    y = _pytree.tree_map(torch.neg, x)
+    assert (type(y), y.note) == (type(x), "kept")
+    assert torch.equal(y.features, -features)
+    assert x.features is features
+    for name in KEPT.get(kind, ["indices"]):
+        assert torch.equal(getattr(y, name), getattr(x, name))
+    assert sc.collate([{"x": x}, {"x": y}])["x"][1] is y
+
+
+@pytest.mark.parametrize("front_end", ["nn", "minkowski", "spconv"])
+def test_a_checkpoint_repeats_its_dropout(device, front_end):
+    front, x = FRONT_ENDS[front_end], leaf(cloud(100, 4, device))
+
+    def drop(y):
+        return front.replace(y, torch.nn.functional.dropout(y.features))
+
+    out = checkpoint(drop, front.given(x), use_reentrant=False).features
+    (grad,) = torch.autograd.grad(out.sum(), x.features)
+    assert torch.equal(grad != 0, out != 0)
 
 
 def test_detach_and_cpu(device):

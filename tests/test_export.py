@@ -1,8 +1,11 @@
+import random
+
 import pytest
 import torch
 
 import sparseconv as sc
 
+from random_networks import FRONT_ENDS
 from support import EveryLayer, assert_near, cloud, leaf, with_gradients
 
 pytestmark = pytest.mark.needs("torch.export")
@@ -72,6 +75,15 @@ def test_a_cloud_that_is_no_input_is_refused_and_unharmed(device, make, has_maps
     with pytest.raises(RuntimeError, match=r"would freeze.*as an input"):
         torch.export.export(OnOneCloud(layer, x, False), (x.features,))
     assert torch.equal(layer(x).features, want)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("front_end", ["minkowski", "spconv"])
+def test_a_drop_ins_tensor_is_refused_as_an_input(front_end, strict):
+    front = FRONT_ENDS[front_end]
+    layer, x = front.conv(random.Random(0), 4, 4, 3), front.given(cloud(50, 4))
+    with pytest.raises(RuntimeError, match="would freeze the sites"):
+        torch.export.export(layer, (x,), strict=strict)
 
 
 def test_a_model_may_hold_its_coordinates_as_a_buffer(device):

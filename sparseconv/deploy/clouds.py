@@ -14,7 +14,7 @@ from sparseconv.geometry.shape import Shape
 from sparseconv.minkowski import SparseTensor as MinkowskiTensor
 from sparseconv.minkowski._tensors import on_map
 from sparseconv.spconv.pytorch import SparseConvTensor
-from sparseconv.tensor.sparse_tensor import HasFeatures, SparseTensor, on_grid
+from sparseconv.tensor.sparse_tensor import SparseTensor, is_whole, on_grid
 
 
 class Cloud(NamedTuple):
@@ -27,7 +27,7 @@ class Cloud(NamedTuple):
 
 
 def _leaves(arguments: Any) -> tuple[list[Any], Any]:
-    return pytree.tree_flatten(arguments, lambda each: isinstance(each, HasFeatures))
+    return pytree.tree_flatten(arguments, is_whole)
 
 
 def cloud_in(op: str, arguments: Any) -> Cloud:

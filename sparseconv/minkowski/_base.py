@@ -17,7 +17,7 @@ from sparseconv.minkowski._enums import MinkowskiAlgorithm, SparseTensorQuantiza
 from sparseconv.minkowski._key import CoordinateMapKey
 from sparseconv.minkowski._manager import CoordinateManager, manager_for
 from sparseconv.tensor import sampling
-from sparseconv.tensor.sparse_tensor import HasFeatures
+from sparseconv.tensor.drop_in import DropInTensor
 
 Self = TypeVar("Self", bound="Tensor")
 Binary = Callable[[torch.Tensor, Any], torch.Tensor]
@@ -35,7 +35,7 @@ class MismatchError(ValueError, AssertionError):
 
 
 @dataclass(init=False, repr=False, eq=False)
-class _Fields(HasFeatures):
+class _Fields(DropInTensor):
     coordinate_manager: CoordinateManager
     quantization_mode: SparseTensorQuantizationMode
 

@@ -147,6 +147,9 @@ class SparseTensor(Tensor):
         """`_with`, for features that are known to fit."""
         return on_map(native.on_grid(feats, self._x._grid), self.coordinate_map_key, self._manager)
 
+    def _members_for(self, features: Any) -> dict[str, Any]:
+        return {"_x": native.on_grid(features, self._x._grid)}
+
     def __add__(self, other: Any) -> SparseTensor:
         if isinstance(other, SparseTensor) and self._shares_key("+", other):
             return self._holding(pointwise.add(self._x._operand(), other._x._operand()))
@@ -279,6 +282,9 @@ class TensorField(Tensor):
     def _with(self, features: torch.Tensor) -> TensorField:
         key, mode = self.coordinate_field_map_key, self.quantization_mode
         return TensorField(features, None, 1, key, self._manager, mode)
+
+    def _members_for(self, features: Any) -> dict[str, Any]:
+        return {"_F": features}
 
     def _averaging(self) -> TensorField:
         """A twin with the default mode, as MinkowskiEngine's joins and interpolation give."""

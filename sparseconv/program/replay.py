@@ -24,7 +24,7 @@ from sparseconv.program.pieces import Entry
 from sparseconv.program.program import Kind
 from sparseconv.program.tape import Mark, Notes, Tape
 from sparseconv.program.wiring import is_library, only_wires
-from sparseconv.tensor.sparse_tensor import HasFeatures
+from sparseconv.tensor.sparse_tensor import HasFeatures, is_whole
 
 _MOST_FRAGMENTS, _LONGEST_WAIT = 8, 1024
 
@@ -189,7 +189,7 @@ class _Lesson:
                 out = call_usually(part, self._x)
         finally:
             tape.lesson = None
-        leaves, form = pytree.tree_flatten(out, lambda each: isinstance(each, HasFeatures))
+        leaves, form = pytree.tree_flatten(out, is_whole)
         results = [*map(self._held, leaves)]
         is_all_recorded = tape._entries is entries and tape.dispatched == dispatched
         is_input_kept = self._held(self._x) == (0, None)

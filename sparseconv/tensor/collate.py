@@ -15,7 +15,7 @@ from sparseconv.backends import checks
 from sparseconv.backends.contract import Sites
 from sparseconv.backends.torch_internals import pytree
 from sparseconv.geometry.grid import Grid
-from sparseconv.tensor.sparse_tensor import SparseTensor, is_sparse, on_grid
+from sparseconv.tensor.sparse_tensor import SparseTensor, is_sparse, is_whole, on_grid
 
 _Columns = dict[Any, list[Any]]  # each sample's value, by its path in a sample
 
@@ -33,7 +33,7 @@ def collate(samples: Sequence[Any]) -> Any:
     """
     if not len(samples):
         raise ValueError("collate: expected at least one sample")
-    flat = [pytree.tree_flatten_with_path(sample, is_sparse) for sample in samples]
+    flat = [pytree.tree_flatten_with_path(sample, is_whole) for sample in samples]
     form = flat[0][1]
     fields = [dict(leaves) for leaves, _ in flat]
     for index, field in enumerate(fields):

@@ -351,6 +351,11 @@ def is_sparse(value: object) -> bool:
     return isinstance(value, SparseTensor)
 
 
+def is_whole(value: object) -> bool:
+    """For a pytree in which the tensors of every front end are leaves."""
+    return isinstance(value, HasFeatures)
+
+
 def on_grid(features: Operand, grid: Grid) -> SparseTensor:
     """A tensor from features that are known to fit ``grid``."""
     x = object.__new__(SparseTensor)

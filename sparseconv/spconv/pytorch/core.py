@@ -25,7 +25,8 @@ from sparseconv.spconv.pytorch._keys import IndiceData
 from sparseconv.spconv.pytorch._level import RECENT, Level, check_indices, level_of
 from sparseconv.tensor import scatter
 from sparseconv.tensor.dense import from_dense
-from sparseconv.tensor.sparse_tensor import HasFeatures, SparseTensor, on_grid
+from sparseconv.tensor.drop_in import DropInTensor
+from sparseconv.tensor.sparse_tensor import SparseTensor, on_grid
 
 __all__ = ["ConvAlgo", "ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd"]
 
@@ -35,7 +36,7 @@ _UNUSED = torch.empty(0, device="cpu")
 
 
 @dataclass(init=False, repr=False, eq=False)
-class _Fields(HasFeatures):
+class _Fields(DropInTensor):
     indices: Tensor
     spatial_shape: list[int]
     batch_size: int
@@ -220,6 +221,9 @@ class SparseConvTensor(_Fields):
 
     def _holding(self, feats: Operand) -> SparseConvTensor:
         return self._with(on_grid(feats, _NO_GRID))
+
+    def _members_for(self, features: Any) -> dict[str, Any]:
+        return {"_values": on_grid(features, _NO_GRID), "_shape": self._shape.copy()}
 
     def _check_axes(self, dims: int) -> None:
         if len(self._shape) != dims:
