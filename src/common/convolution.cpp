@@ -52,12 +52,12 @@ void convolve_groups(const Convolution& c, Packing packing, Context& context) {
     Context idle(context.stream, context.settings);  // dry, for a call that only packs
     Context& copies = packing.runs ? context : idle;
     Convolution part = c;
-    part.feats = columns(c.feats, group * in, in, copies);
+    part.feats = some_columns(c.feats, group * in, in, c.feats.dtype, copies);
     part.weight = c.weight.group(group);
     part.epilogue = from_channel(c.epilogue, group * out);
     if (const Floats residual = c.epilogue.residual; residual.data) {
       const Matrix whole{residual, c.out.rows, c.out.cols, c.out.count};
-      part.epilogue.residual = columns(whole, group * out, out, copies);
+      part.epilogue.residual = some_columns(whole, group * out, out, whole.dtype, copies);
     }
     part.out = copies.matrix(c.out.used(), out, c.out.dtype);
     gemm::convolve(part, packing, context);

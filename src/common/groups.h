@@ -27,10 +27,4 @@ inline Matrix repeated(Matrix matrix, int copies, DType dtype, Context& context)
   return wider;
 }
 
-inline Matrix columns(Matrix matrix, int first, int width, Context& context) {
-  const Matrix part = context.matrix(matrix.used(), width, matrix.dtype);
-  copy_columns(matrix, first, part, 0, width, context);
-  return part;
-}
-
 }  // namespace sparseconv

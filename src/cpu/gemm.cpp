@@ -106,8 +106,8 @@ void weight_gradient(Normalised first, Normalised more, Matrix grad, Map map, We
   }
   for (int group = 0; group < out.groups; ++group) {
     const Arena::Scope scope(context);
-    const Matrix inputs = columns(feats, group * out.in, out.in, context);
-    const Matrix outputs = columns(grad, group * out.out, out.out, context);
+    const Matrix inputs = some_columns(feats, group * out.in, out.in, feats.dtype, context);
+    const Matrix outputs = some_columns(grad, group * out.out, out.out, grad.dtype, context);
     gradient_of_group(inputs, outputs, map, out.group(group), context);
   }
 }
